@@ -1,0 +1,149 @@
+/* Products, by sgemm. In fp32 it works on the operands where they lie. 16-bit operands are widened
+ * into staging a panel at a time, and a panel of the result is rounded once, when it is complete.
+ */
+#ifndef TILEMLP_CPU_PRODUCT_H
+#define TILEMLP_CPU_PRODUCT_H
+
+#include "cpu/sums.h"
+
+#include <cblas.h>
+#include <limits.h>
+
+/* Staging holds three panels. Widening costs 1 / side of the product, so the side need not pass
+ * 768; nor the hidden size, which keeps a small layer's scratch small. */
+enum {
+  MAX_SIDE = LAYER_HIDDEN < 64 ? 64 : (LAYER_HIDDEN < 768 ? LAYER_HIDDEN : 768),
+  MIN_STAGING = LAYER_FP32 ? 0 : 16 << 10,
+  MAX_STAGING = LAYER_FP32 ? 0 : ((3 * MAX_SIDE * MAX_SIDE * 4) + 255) / 256 * 256,
+};
+
+/* A panel of the result is rows x cols, and one sgemm sums over `depth`. */
+typedef struct panel_shape {
+  int64_t rows, cols, depth;
+} panel_shape;
+
+/* The size of the fewest equal parts, none above `most`, that cover `size`. */
+static int64_t even_part(int64_t size, int64_t most) {
+  const int64_t parts = (size + most - 1) / most;
+  return (size + parts - 1) / parts;
+}
+
+static panel_shape choose_panel(const tilemlp_queue *queue, const tilemlp_matrix *out) {
+  if (LAYER_FP32) { /* only CBLAS's 32-bit sizes set a limit */
+    return (panel_shape){least(out->rows, INT_MAX), least(out->cols, INT_MAX), INT_MAX};
+  }
+  const int64_t floats = least(queue->staging_bytes, MAX_STAGING) / (int64_t)sizeof(float);
+  int64_t side = MAX_SIDE;
+  while (3 * side * side > floats) side--;
+  const int64_t rows = even_part(out->rows, side);
+  const int64_t cols = even_part(out->cols, side);
+  return (panel_shape){rows, cols, (floats - (rows * cols)) / (rows + cols)};
+}
+
+/* At most `rows` x `cols` of a matrix in the spec's type, from element (row, col) on. */
+static tilemlp_matrix window(const tilemlp_matrix *matrix, int64_t row, int64_t col, int64_t rows,
+                             int64_t cols) {
+  const int64_t stored_row = matrix->transposed ? col : row;
+  const int64_t stored_col = matrix->transposed ? row : col;
+  tilemlp_matrix part = *matrix;
+  part.data = element_at(matrix, stored_row, stored_col);
+  part.rows = least(rows, matrix->rows - row);
+  part.cols = least(cols, matrix->cols - col);
+  return part;
+}
+
+/* `to` is dense, so its stride is the length of a stored row. */
+typedef struct widen_job {
+  tilemlp_matrix from, to;
+} widen_job;
+
+TILEMLP_INLINE void widen_row(const widen_job *job, int64_t row) {
+  widen_strip(float_at(&job->to, row, 0), element_at(&job->from, row, 0), 1, job->to.stride);
+}
+SIMD_TASK(widen_rows, widen_row)
+
+/* `panel` as fp32: itself, or a copy in `space` that is stored the same way round. */
+static tilemlp_matrix as_floats(thread_pool *pool, tilemlp_matrix panel, void *space) {
+  if (LAYER_FP32) return panel;
+  widen_job job = {.from = panel, .to = panel};
+  job.to.data = space;
+  job.to.stride = panel.transposed ? panel.rows : panel.cols;
+  pool_run(pool, widen_rows, &job, panel.transposed ? panel.cols : panel.rows, job.to.stride);
+  return job.to;
+}
+
+typedef struct bias_job {
+  tilemlp_matrix out;
+  const element *bias;
+  float scale;
+} bias_job;
+
+TILEMLP_INLINE void fill_bias_row(const bias_job *job, int64_t row) {
+  float *out = float_at(&job->out, row, 0);
+  const element *bias = job->bias;
+  const float scale = job->scale;
+  const int64_t cols = job->out.cols;
+#pragma omp simd
+  for (int64_t i = 0; i < cols; i++) out[i] = scale * widen(bias[i]);
+}
+SIMD_TASK(fill_bias_rows, fill_bias_row)
+
+static void sgemm(const tilemlp_matrix *left, const tilemlp_matrix *right,
+                  const tilemlp_matrix *out, bool add) {
+  cblas_sgemm(CblasRowMajor, left->transposed ? CblasTrans : CblasNoTrans,
+              right->transposed ? CblasTrans : CblasNoTrans, (int)out->rows, (int)out->cols,
+              (int)left->cols, 1.0F, left->data, (int)left->stride, right->data, (int)right->stride,
+              add ? 1.0F : 0.0F, out->data, (int)out->stride);
+}
+
+/* The panel of the result that starts at element (row, col). */
+static void multiply_panel(const tilemlp_queue *queue, const tilemlp_product *product,
+                           panel_shape shape, int64_t row, int64_t col) {
+  thread_pool *pool = queue->state;
+  const tilemlp_sum *sum = &product->sum;
+  tilemlp_matrix total = window(&sum->out, row, col, shape.rows, shape.cols);
+  bool started = sum->add;
+  float *left_space = NULL;
+  float *right_space = NULL;
+  if (!LAYER_FP32) {
+    total.data = queue->staging;
+    total.stride = total.cols;
+    started = false;
+    left_space = float_at(&total, total.rows, 0);
+    right_space = left_space + (total.rows * shape.depth);
+  }
+
+  if (product->bias) {
+    const bias_job job = {total, (const element *)product->bias + col, product->bias_scale};
+    pool_run(pool, fill_bias_rows, &job, total.rows, total.cols);
+    started = true;
+  }
+  for (int term = 0; term < product->terms; term++) {
+    const int64_t depth = even_part(product->left[term].cols, shape.depth);
+    for (int64_t done = 0; done < product->left[term].cols; done += depth) {
+      const tilemlp_matrix left =
+          as_floats(pool, window(&product->left[term], row, done, total.rows, depth), left_space);
+      const tilemlp_matrix right =
+          as_floats(pool, window(&product->right[term], done, col, depth, total.cols), right_space);
+      sgemm(&left, &right, &total, started);
+      started = true;
+    }
+  }
+  if (!LAYER_FP32) merge(pool, &(merge_job){.sum = sum, .row = row, .col = col, .in = total});
+}
+
+static const char *multiply(const tilemlp_queue *queue, const tilemlp_product *products,
+                            int count) {
+  for (int i = 0; i < count; i++) {
+    const tilemlp_matrix *out = &products[i].sum.out;
+    const panel_shape shape = choose_panel(queue, out);
+    for (int64_t row = 0; row < out->rows; row += shape.rows) {
+      for (int64_t col = 0; col < out->cols; col += shape.cols) {
+        multiply_panel(queue, &products[i], shape, row, col);
+      }
+    }
+  }
+  return NULL;
+}
+
+#endif
