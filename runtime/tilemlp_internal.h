@@ -1,0 +1,187 @@
+/* What the runtime's files share with each other. */
+#ifndef TILEMLP_INTERNAL_H
+#define TILEMLP_INTERNAL_H
+
+#include "tilemlp_layer.h"
+
+enum {
+  TILEMLP_MAX_STEPS = 16,
+  TILEMLP_VECTOR_BYTES = 16,    /* what the fused path needs of every pointer and row */
+  TILEMLP_WORKSPACE_ALIGN = 256 /* what cuBLAS needs of its workspace */
+};
+
+struct tilemlp_context {
+  const tilemlp_layer *layer;
+  tilemlp_device device;
+  int64_t intermediate;
+  tilemlp_shape shapes[TILEMLP_MAX_PARAMS];
+
+  /* The program, by stage. */
+  const tilemlp_step *project[TILEMLP_MAX_PROJECTIONS], *output, *backproject;
+  int projections;
+  int pre_per_unit; /* 2 where each unit has a gate and an up value, else 1 */
+};
+
+/* How backward walks the tokens x units plane. */
+typedef struct tilemlp_schedule {
+  int64_t rows, block;
+  bool blocks_outer;
+  int sum_bytes; /* of open 16-bit sums: 1 is a carry, 4 an fp32 accumulator */
+} tilemlp_schedule;
+
+/* The scratch of one gradient whose sum stays open across tiles or blocks. */
+typedef struct tilemlp_open_sum {
+  int bytes; /* per element; 0 where the gradient's own buffer is enough */
+  int64_t offset;
+} tilemlp_open_sum;
+
+/* The workspace is staging, then a body. Backward's body is its buffers, then its open sums. */
+typedef struct tilemlp_layout {
+  int64_t staging_bytes, total_bytes;
+  tilemlp_open_sum sums[TILEMLP_MAX_STEPS];
+} tilemlp_layout;
+
+struct tilemlp_plan {
+  const tilemlp_context *context;
+  tilemlp_plan_options options; /* defaults filled in; tied gradients moved to their owners */
+  bool fused;
+  int64_t kept_rows, saved_bytes, workspace_bytes;
+
+  /* What the wanted gradients need from the activation. */
+  bool needs_value, needs_pre_grad;
+
+  int64_t forward_rows;
+  tilemlp_layout forward_layout;
+  tilemlp_schedule schedule;
+  tilemlp_layout layout;
+};
+
+static inline int64_t tilemlp_min(int64_t a, int64_t b) {
+  return a < b ? a : b;
+}
+static inline int64_t tilemlp_max(int64_t a, int64_t b) {
+  return a > b ? a : b;
+}
+static inline int64_t tilemlp_ceil_div(int64_t a, int64_t b) {
+  return (a + b - 1) / b;
+}
+static inline int64_t tilemlp_round_up(int64_t a, int64_t b) {
+  return tilemlp_ceil_div(a, b) * b;
+}
+
+/* ---- status.c ---- */
+
+static inline tilemlp_status tilemlp_ok(void) {
+  return (tilemlp_status){.code = TILEMLP_OK};
+}
+
+__attribute__((format(printf, 2, 3))) tilemlp_status tilemlp_fail(tilemlp_code code,
+                                                                  const char *format, ...);
+
+/* Checks a caller's struct, whose first field is its size. */
+tilemlp_status tilemlp_check_struct(const void *given, size_t size, const char *name);
+
+#define TILEMLP_TRY(call)                                                                          \
+  do {                                                                                             \
+    const tilemlp_status tried = (call);                                                           \
+    if (tried.code != TILEMLP_OK) return tried;                                                    \
+  } while (0)
+
+/* ---- program.c ---- */
+
+/* The length of an axis over `rows` tokens and `units` units. */
+int64_t tilemlp_extent(const tilemlp_layer *layer, tilemlp_axis axis, int64_t rows, int64_t units);
+
+/* The shape of the tensor that a view of a parameter lies in. */
+tilemlp_shape tilemlp_param_shape(const tilemlp_layer *layer, const tilemlp_view *view,
+                                  int64_t intermediate);
+
+int tilemlp_term_count(const tilemlp_step *step);
+
+/* Whether a view has an axis of units or pairs. */
+bool tilemlp_has_units(const tilemlp_view *view);
+
+/* The parameter that `param` is tied to, or itself. */
+tilemlp_param tilemlp_owner(const tilemlp_layer *layer, tilemlp_param param);
+
+/* The type in which a plan wants a step's result; TILEMLP_NONE unless it is a wanted gradient. */
+tilemlp_dtype tilemlp_wanted(const tilemlp_plan *plan, const tilemlp_step *step);
+
+/* ---- layout.c ---- */
+
+/* Elements between the rows of a buffer that is `cols` wide. */
+int64_t tilemlp_buffer_stride(int64_t cols);
+
+/* Bytes per token of `units` units of A, and of G and U together. */
+int64_t tilemlp_value_row_bytes(const tilemlp_context *context, int64_t units);
+int64_t tilemlp_pre_row_bytes(const tilemlp_context *context, int64_t units);
+
+/* Bytes per token of forward's buffers. */
+int64_t tilemlp_forward_row_bytes(const tilemlp_context *context, bool fused);
+
+/* How many steps add to each element of a gradient. */
+int64_t tilemlp_contributions(const tilemlp_plan *plan, const tilemlp_schedule *schedule,
+                              const tilemlp_step *step);
+
+/* How much of a gradient is open at one time. */
+tilemlp_shape tilemlp_open_shape(const tilemlp_plan *plan, const tilemlp_schedule *schedule,
+                                 const tilemlp_view *view);
+
+tilemlp_layout tilemlp_forward_layout(const tilemlp_plan *plan, int64_t rows);
+tilemlp_layout tilemlp_backward_layout(const tilemlp_plan *plan, const tilemlp_schedule *schedule);
+
+/* ---- cost.c: predicted seconds ---- */
+
+const tilemlp_machine *tilemlp_plan_machine(const tilemlp_plan *plan);
+double tilemlp_forward_cost(const tilemlp_plan *plan, int64_t rows);
+double tilemlp_backward_cost(const tilemlp_plan *plan, const tilemlp_schedule *schedule,
+                             const tilemlp_layout *layout);
+
+/* ---- schedule.c ---- */
+
+/* Fills in a plan's tiles, layouts and workspace size. */
+tilemlp_status tilemlp_choose_tiles(tilemlp_plan *plan);
+
+/* ---- args.c ---- */
+
+/* Checks a call's arguments, and says whether it takes the fused path. */
+tilemlp_status tilemlp_check_args(const tilemlp_plan *plan, const tilemlp_args *args, bool backward,
+                                  bool *fused);
+
+/* ---- operands.c ---- */
+
+typedef struct tilemlp_call {
+  const tilemlp_plan *plan;
+  const tilemlp_args *args;
+  const tilemlp_target *target;
+  tilemlp_queue queue;
+  char *body;                        /* the workspace after staging */
+  int64_t buffer_rows, buffer_units; /* the size of the buffers at its start */
+  int64_t value_offset;              /* where A's buffer is; G's and U's come first */
+} tilemlp_call;
+
+/* A range of tokens by a range of units. */
+typedef struct tilemlp_tile {
+  int64_t row, rows, unit, units;
+  int64_t buffer_row; /* where its first token lies in the buffers */
+} tilemlp_tile;
+
+/* The part of a view that a tile covers. */
+tilemlp_matrix tilemlp_resolve(const tilemlp_call *call, const tilemlp_tile *tile,
+                               const tilemlp_view *view);
+
+/* A step's operands on a tile, with its result overwritten. */
+tilemlp_product tilemlp_resolve_step(const tilemlp_call *call, const tilemlp_tile *tile,
+                                     const tilemlp_step *step);
+
+tilemlp_pointwise tilemlp_resolve_pointwise(const tilemlp_call *call, const tilemlp_tile *tile);
+
+/* A tile's part of a gradient, in the caller's buffer and with the caller's choice to add. */
+tilemlp_sum tilemlp_resolve_gradient(const tilemlp_call *call, const tilemlp_tile *tile,
+                                     const tilemlp_step *step);
+
+/* A tile's part of a gradient's scratch. */
+tilemlp_matrix tilemlp_resolve_open_sum(const tilemlp_call *call, const tilemlp_tile *tile,
+                                        const tilemlp_step *step);
+
+#endif
