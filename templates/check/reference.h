@@ -1,0 +1,218 @@
+/* The layer in float64, one token and one unit at a time.
+ *
+ * A few tokens against every unit give whole rows of y and dx, and a few units against every token
+ * give whole slices of the weights' gradients. So the check stays quick at any size. */
+#ifndef TILEMLP_CHECK_REFERENCE_H
+#define TILEMLP_CHECK_REFERENCE_H
+
+#include "check/host.h"
+#include "check/layout.h"
+#include "check/slopes.h"
+
+enum { MIN_SAMPLES = 4, MAX_SAMPLES = 256 };
+
+typedef struct problem {
+  int64_t tokens;
+  random_tensor x, dy, params[TILEMLP_MAX_PARAMS];
+  bool *left_out; /* per token: it came near a kink, so its row of dy is zero */
+} problem;
+
+/* A token's inputs, or its results: y in `forward` and dx in `backward`. */
+typedef struct token_rows {
+  double forward[LAYER_HIDDEN], backward[LAYER_HIDDEN];
+} token_rows;
+
+/* A unit's parameters, or their gradients. */
+typedef struct unit_slices {
+  double weights[ROLES][LAYER_HIDDEN], biases[ROLES];
+} unit_slices;
+
+typedef struct samples {
+  int64_t count, indices[MAX_SAMPLES];
+} samples;
+
+typedef struct reference {
+  problem *inputs;
+  samples tokens, units;
+  token_rows *token_inputs, *token_results; /* per sampled token */
+  unit_slices *unit_params, *unit_grads;    /* per sampled unit; a tie's terms are its owner's */
+  double down_bias_grad[LAYER_HIDDEN];
+} reference;
+
+/* As many of `size` indices as about half a second allows when each meets `partners` others: the
+ * first, the last, and one from each equal stretch between. */
+static samples choose_samples(int64_t size, int64_t partners) {
+  const double affordable = 2e8 * thread_count() / ((double)(partners + 1) * (HIDDEN + 64));
+  samples chosen = {.count = clamp(size, 0, clamp((int64_t)affordable, MIN_SAMPLES, MAX_SAMPLES))};
+  for (int64_t i = 1; i < chosen.count; i++) {
+    const int64_t begin = size * i / chosen.count;
+    const int64_t length = (size * (i + 1) / chosen.count) - begin;
+    const int64_t anywhere = begin + (int64_t)(uniform((uint64_t)i) * (double)length);
+    chosen.indices[i] = i + 1 < chosen.count ? anywhere : size - 1;
+  }
+  return chosen;
+}
+
+static void draw_token(const problem *inputs, int64_t token, token_rows *rows) {
+  for (int64_t h = 0; h < HIDDEN; h++) {
+    rows->forward[h] = value_at(&inputs->x, (token * HIDDEN) + h);
+    rows->backward[h] = value_at(&inputs->dy, (token * HIDDEN) + h);
+  }
+}
+
+static void draw_unit(const problem *inputs, int64_t unit, unit_slices *slices) {
+  for (role r = FIRST_ROLE; r < ROLES; r++) {
+    const place at = place_of(r, unit);
+    for (int64_t h = 0; h < HIDDEN; h++) {
+      slices->weights[r][h] = value_at(&inputs->params[at.weight], at.start + (h * at.step));
+    }
+    if (LAYER_BIAS && r != DOWN) {
+      slices->biases[r] = value_at(&inputs->params[at.bias], at.bias_index);
+    }
+  }
+}
+
+static double dot(const double *a, const double *b) {
+  enum { LANES = 8 }; /* independent sums, which the compiler may vectorise */
+  double lanes[LANES] = {0};
+  int64_t h = 0;
+  for (; h + LANES <= HIDDEN; h += LANES) {
+    for (int lane = 0; lane < LANES; lane++) lanes[lane] += a[h + lane] * b[h + lane];
+  }
+  double total = 0;
+  for (; h < HIDDEN; h++) total += a[h] * b[h];
+  for (int lane = 0; lane < LANES; lane++) total += lanes[lane];
+  return total;
+}
+
+static void add_scaled(double *restrict sum, double scale, const double *restrict term) {
+  for (int64_t h = 0; h < HIDDEN; h++) sum[h] += scale * term[h];
+}
+
+/* Where a token meets a unit: dG, dU and, for DOWN, A times the output scale. */
+typedef struct meeting {
+  double factors[ROLES];
+  bool near_kink;
+} meeting;
+
+static meeting meet(const token_rows *token, const unit_slices *unit) {
+  const double gate =
+      LAYER_GATED ? dot(token->forward, unit->weights[GATE]) + unit->biases[GATE] : 0;
+  const double up = dot(token->forward, unit->weights[UP]) + unit->biases[UP];
+  const double grad = LAYER_OUTPUT_SCALE * dot(token->backward, unit->weights[DOWN]);
+  const slopes here = slopes_at(gate, up);
+  return (meeting){{grad * here.by_gate, grad * here.by_up, LAYER_OUTPUT_SCALE * here.value},
+                   near_kink(gate, up, here)};
+}
+
+/* The sampled tokens, against a share of all units. */
+static void sum_over_units(const share *part) {
+  reference *exact = part->job;
+  const int64_t count = exact->tokens.count;
+  unit_slices *unit = allocate_zeros(1, sizeof *unit);
+  token_rows *sums = allocate_zeros(count, sizeof *sums);
+  bool kinked[MAX_SAMPLES] = {0};
+  for (int64_t index = part->begin; index < part->end; index++) {
+    draw_unit(exact->inputs, index, unit);
+    for (int64_t i = 0; i < count; i++) {
+      const meeting met = meet(&exact->token_inputs[i], unit);
+      kinked[i] |= met.near_kink;
+      for (role r = FIRST_ROLE; r < ROLES; r++) {
+        add_scaled(r == DOWN ? sums[i].forward : sums[i].backward, met.factors[r],
+                   unit->weights[r]);
+      }
+    }
+  }
+  pthread_mutex_lock(part->lock);
+  for (int64_t i = 0; i < count; i++) {
+    add_scaled(exact->token_results[i].forward, 1, sums[i].forward);
+    add_scaled(exact->token_results[i].backward, 1, sums[i].backward);
+    exact->inputs->left_out[exact->tokens.indices[i]] |= kinked[i];
+  }
+  pthread_mutex_unlock(part->lock);
+  free(sums);
+  free(unit);
+}
+
+static void add_token_terms(unit_slices *grads, const token_rows *token, const meeting *met) {
+  for (role r = FIRST_ROLE; r < ROLES; r++) {
+    const role owner = owner_of(r);
+    add_scaled(grads->weights[owner], met->factors[r],
+               r == DOWN ? token->backward : token->forward);
+    if (r != DOWN) grads->biases[owner] += met->factors[r];
+  }
+}
+
+/* The sampled units, against a share of all tokens. */
+static void sum_over_tokens(const share *part) {
+  reference *exact = part->job;
+  const int64_t count = exact->units.count;
+  bool *left_out = exact->inputs->left_out;
+  token_rows *token = allocate_zeros(1, sizeof *token);
+  unit_slices *sums = allocate_zeros(count, sizeof *sums);
+  double *dy_sum = allocate_zeros(HIDDEN, sizeof *dy_sum);
+  for (int64_t index = part->begin; index < part->end; index++) {
+    meeting met[MAX_SAMPLES];
+    draw_token(exact->inputs, index, token);
+    for (int64_t i = 0; i < count; i++) {
+      met[i] = meet(token, &exact->unit_params[i]);
+      left_out[index] |= met[i].near_kink;
+    }
+    if (left_out[index]) continue;
+    for (int64_t i = 0; i < count; i++) add_token_terms(&sums[i], token, &met[i]);
+    add_scaled(dy_sum, 1, token->backward);
+  }
+  pthread_mutex_lock(part->lock);
+  for (int64_t i = 0; i < count; i++) {
+    for (role r = FIRST_ROLE; r < ROLES; r++) {
+      add_scaled(exact->unit_grads[i].weights[r], 1, sums[i].weights[r]);
+      exact->unit_grads[i].biases[r] += sums[i].biases[r];
+    }
+  }
+  add_scaled(exact->down_bias_grad, LAYER_OUTPUT_SCALE, dy_sum);
+  pthread_mutex_unlock(part->lock);
+  free(dy_sum);
+  free(sums);
+  free(token);
+}
+
+/* Also fills inputs->left_out, so it comes before dy is uploaded. */
+static reference *compute_reference(problem *inputs) {
+  reference *exact = allocate_zeros(1, sizeof *exact);
+  exact->inputs = inputs;
+  exact->tokens = choose_samples(inputs->tokens, UNITS);
+  exact->units = choose_samples(UNITS, inputs->tokens);
+  exact->token_inputs = allocate_zeros(exact->tokens.count, sizeof(token_rows));
+  exact->token_results = allocate_zeros(exact->tokens.count, sizeof(token_rows));
+  exact->unit_params = allocate_zeros(exact->units.count, sizeof(unit_slices));
+  exact->unit_grads = allocate_zeros(exact->units.count, sizeof(unit_slices));
+  for (int64_t i = 0; i < exact->tokens.count; i++) {
+    draw_token(inputs, exact->tokens.indices[i], &exact->token_inputs[i]);
+  }
+  for (int64_t i = 0; i < exact->units.count; i++) {
+    draw_unit(inputs, exact->units.indices[i], &exact->unit_params[i]);
+  }
+
+  in_parallel(sum_over_units, exact, UNITS);
+  in_parallel(sum_over_tokens, exact, inputs->tokens);
+
+  const random_tensor *down_bias = &inputs->params[TILEMLP_DOWN_BIAS];
+  for (int64_t i = 0; i < exact->tokens.count; i++) {
+    token_rows *results = &exact->token_results[i];
+    for (int64_t h = 0; h < HIDDEN; h++) {
+      if (LAYER_BIAS) results->forward[h] += LAYER_OUTPUT_SCALE * value_at(down_bias, h);
+      if (inputs->left_out[exact->tokens.indices[i]]) results->backward[h] = 0;
+    }
+  }
+  return exact;
+}
+
+static void free_reference(reference *exact) {
+  free(exact->token_inputs);
+  free(exact->token_results);
+  free(exact->unit_params);
+  free(exact->unit_grads);
+  free(exact);
+}
+
+#endif

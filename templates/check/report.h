@@ -1,0 +1,91 @@
+/* The lines of the table. */
+#ifndef TILEMLP_CHECK_REPORT_H
+#define TILEMLP_CHECK_REPORT_H
+
+#include "check/transfer.h"
+
+/* Relative L2 error. In a 16-bit type the untiled layer's is about one ROUNDOFF. */
+#define ERROR_LIMIT (LAYER_FP32 ? 1e-5 : 3 * ROUNDOFF)
+
+static void print_label(const char *label) {
+  printf("  %-10s", label);
+}
+
+static void print_bytes(double bytes) {
+  static const char *const units[] = {"KiB", "MiB", "GiB"};
+  int unit = 0;
+  for (bytes /= 1024; bytes >= 1024 && unit < 2; bytes /= 1024) unit++;
+  printf("%.*f %s", bytes < 10 ? 2 : 1, bytes, units[unit]);
+}
+
+static void print_plan(const tilemlp_context_info *layer, const tilemlp_plan_info *plan,
+                       int64_t tokens) {
+  printf("%s on %s: %" PRId64 " x %" PRId64 ", %s, %s, %" PRId64 " tokens\n", layer->name,
+         layer->target, HIDDEN, UNITS, LAYER_ACTIVATION_NAME, tilemlp_dtype_name(layer->dtype),
+         tokens);
+  print_label("path");
+  printf("%s", plan->path == TILEMLP_PATH_FUSED ? "fused" : "library");
+  if (layer->why_not_fused) printf(" (%s)", layer->why_not_fused);
+  printf("\n");
+  print_label("tiles");
+  printf("%" PRId64 " of %" PRId64 " rows", plan->tiles, plan->rows);
+  if (plan->blocks > 1)
+    printf(", %" PRId64 " blocks of %" PRId64 " units", plan->blocks, plan->block);
+  if (plan->forward_rows != plan->rows) printf("; %" PRId64 " rows in forward", plan->forward_rows);
+  printf("\n");
+}
+
+static void print_samples(const reference *exact) {
+  int64_t left_out = 0;
+  for (int64_t i = 0; i < exact->inputs->tokens; i++) left_out += exact->inputs->left_out[i];
+  print_label("error");
+  printf("against float64 on %" PRId64 " tokens and %" PRId64 " units; limit %.1e\n",
+         exact->tokens.count, exact->units.count, ERROR_LIMIT);
+  if (left_out > 0) {
+    print_label("");
+    printf("%" PRId64 " tokens near a kink are left out of the gradients\n", left_out);
+  }
+}
+
+/* Returns whether the result is right. */
+static bool print_error(const char *prefix, const char *name, comparison found) {
+  char label[32];
+  (void)snprintf(label, sizeof label, "%s%s", prefix, name);
+  print_label("");
+  printf("%-16s", label);
+  if (found.not_finite > 0) {
+    printf("WRONG: %" PRId64 " values are not finite\n", found.not_finite);
+    return false;
+  }
+  if (found.size_squared == 0 && found.error_squared == 0) {
+    printf("zero, as is the reference\n");
+    return true;
+  }
+  const double error = sqrt(found.error_squared / found.size_squared);
+  const bool right = error <= ERROR_LIMIT; /* false for NaN */
+  printf("%.1e%s\n", error, right ? "" : "  WRONG");
+  return right;
+}
+
+/* The rate counts the products that ran, recomputation included. */
+static void print_cost(const tilemlp_plan_info *plan, int64_t tokens, double seconds) {
+  const double projections = LAYER_GATED && !LAYER_TIE_GATE ? 2 : 1;
+  const double product_rows =
+      (3 * (projections + 1) * (double)tokens) + (projections * (double)(tokens - plan->kept_rows));
+  print_label("time");
+  printf("%.2f ms, forward and backward; %.3g TFLOP/s\n", seconds * 1e3,
+         2 * product_rows * HIDDEN * UNITS / fmax(seconds, 1e-9) / 1e12);
+
+  print_label("scratch");
+  print_bytes((double)plan->workspace_bytes);
+  if (plan->saved_bytes > 0) {
+    printf(", and kept per layer ");
+    print_bytes((double)plan->saved_bytes);
+  }
+  /* It holds the projections and the activation of every token at once. */
+  printf("; the untiled layer needs at least ");
+  print_bytes((projections + 1) * (double)tokens * UNITS * ENCODED_BYTES);
+  printf("\n");
+}
+
+#endif
