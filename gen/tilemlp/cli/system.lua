@@ -1,0 +1,122 @@
+-- Files and processes. Plain Lua has no folders, so those go through POSIX tools.
+local system = {}
+
+--- Ends the command with a message and no traceback.
+---@param message string?
+function system.fail(message)
+  error({ message = message }, 0)
+end
+
+---@param words string[]
+---@return string
+local function shell_line(words)
+  local quoted = {}
+  for i, word in ipairs(words) do
+    quoted[i] = "'" .. word:gsub("'", "'\\''") .. "'"
+  end
+  return table.concat(quoted, " ")
+end
+
+--- Runs a command on our own terminal.
+---@param words string[]
+---@return boolean succeeded
+function system.run(words)
+  io.stdout:flush()
+  local status = os.execute(shell_line(words)) --[[@as any]]
+  return status == true or status == 0
+end
+
+--- Runs a command and gathers all that it prints.
+---@param words string[]
+---@return boolean succeeded
+---@return string output
+function system.capture(words)
+  -- LuaJIT does not report a pipe's exit status, so the shell prints it.
+  local pipe = assert(io.popen(shell_line(words) .. ' 2>&1; printf "\\n%s" $?'))
+  local output, status = pipe:read("*a"):match("^(.*)\n(%d+)$")
+  pipe:close()
+  return status == "0", (output or ""):gsub("\n$", "") --[[@as string]]
+end
+
+--- Runs a command that has to work, and gives its output.
+---@param words string[]
+---@return string
+function system.must(words)
+  local ok, output = system.capture(words)
+  if not ok then
+    system.fail(output)
+  end
+  return output
+end
+
+---@param path string
+---@param limit? integer the most bytes to read
+---@return string? contents
+---@return string? problem
+function system.read(path, limit)
+  local file, problem = io.open(path, "rb")
+  if not file then
+    return nil, problem
+  end
+  local contents, read_problem = file:read(limit or "*a")
+  file:close()
+  if read_problem then
+    return nil, path .. ": " .. read_problem
+  end
+  return contents or ""
+end
+
+---@param path string
+---@param contents string
+function system.write(path, contents)
+  local file, problem = io.open(path, "wb")
+  if not file then
+    return system.fail(problem)
+  end
+  local written, write_problem = file:write(contents)
+  local closed, close_problem = file:close()
+  if not (written and closed) then
+    system.fail(path .. ": " .. (write_problem or close_problem))
+  end
+end
+
+--- Whether anything has this name, even a broken link: renaming it to itself changes nothing.
+---@param path string
+---@return boolean
+function system.exists(path)
+  local ENOENT, ENOTDIR = 2, 20
+  local ok, _, code = os.rename(path, path)
+  return ok == true or (code ~= ENOENT and code ~= ENOTDIR)
+end
+
+---@param path string
+---@return boolean
+function system.is_folder(path)
+  local file = io.open(path .. "/.")
+  return file ~= nil and file:close() == true
+end
+
+--- Calls `action`, then `clean_up` whether or not it failed.
+---@param action fun()
+---@param clean_up fun(succeeded: boolean)
+function system.finally(action, clean_up)
+  local ok, problem = pcall(action)
+  clean_up(ok)
+  if not ok then
+    error(problem, 0)
+  end
+end
+
+--- The templates and the runtime of the installation at `root`.
+---@param root string
+---@return table<string, string>
+function system.read_sources(root)
+  local sources = {}
+  local find = 'cd "$0" && find -L templates runtime -type f'
+  for path in system.must({ "sh", "-c", find, root }):gmatch("[^\n]+") do
+    sources[path] = system.read(root .. "/" .. path)
+  end
+  return sources
+end
+
+return system

@@ -1,0 +1,231 @@
+-- What the templates' holes are filled with: a spec and its program, printed as C.
+local explain = require("tilemlp.explain")
+local print_code = require("tilemlp.expression.print")
+local text = require("tilemlp.text")
+local write_spec = require("tilemlp.spec.write")
+
+local COLUMNS = 100
+
+--- `head{fields}tail`, broken into lines as clang-format would.
+---@param head string
+---@param fields string[]
+---@param tail string
+---@return string[]
+local function braced(head, fields, tail)
+  local lines = { head .. "{" }
+  for i, field in ipairs(fields) do
+    lines[i + 1] = "    " .. field .. ","
+  end
+  lines[#lines + 1] = "}" .. tail
+  return lines
+end
+
+---@param lines string[]
+---@param more string[]
+local function append(lines, more)
+  for _, line in ipairs(more) do
+    lines[#lines + 1] = line
+  end
+end
+
+---@param program tilemlp.Program
+---@return string[]
+local function view_lines(program)
+  local lines = {}
+  for _, view in ipairs(program.views) do
+    local fields = {
+      view.source:upper(),
+      view.param and "TILEMLP_" .. view.param:upper() or text.number(view.projection or 0),
+      view.rows:upper(),
+      view.cols:upper(),
+      (view.packing or "whole"):upper(),
+    }
+    lines[#lines + 1] = "VIEW(" .. view.name .. ", " .. table.concat(fields, ", ") .. ");"
+  end
+  return lines
+end
+
+---@param program tilemlp.Program
+---@return string[]
+local function step_lines(program)
+  local lines = {}
+  for _, step in ipairs(program.steps) do
+    local terms = {}
+    for i, term in ipairs(step.terms) do
+      terms[i] = "{&" .. table.concat(term, ", &") .. "}"
+    end
+    local fields = { ".stage = TILEMLP_STAGE_" .. step.stage:upper(), ".out = &" .. step.out }
+    fields[#fields + 1] = ".terms = {" .. table.concat(terms, ", ") .. "}"
+    fields[#fields + 1] = step.bias and ".bias = &" .. step.bias
+    fields[#fields + 1] = step.bias_scale and ".bias_scale = " .. text.c_float(step.bias_scale)
+    lines[#lines + 1] = "/* " .. explain.step(step, program) .. " */"
+    append(lines, braced("", fields, ","))
+  end
+  return lines
+end
+
+---@param spec tilemlp.Spec
+---@param program tilemlp.Program
+---@return string[]
+local function macro_lines(spec, program)
+  local macros = {
+    { "NAME", '"' .. spec.name .. '"' },
+    { "SYMBOL(suffix)", spec.name .. "_##suffix" },
+    { "HIDDEN", spec.hidden },
+    { "INTERMEDIATE", spec.intermediate },
+    { "DTYPE", "TILEMLP_" .. spec.dtype:upper() },
+    { "ACTIVATION_NAME", '"' .. spec.activation .. '"' },
+    { "OUTPUT_SCALE", text.c_double(spec.output_scale) },
+    { "PROJECTIONS", program.projections },
+    { "BF16", spec.dtype == "bf16" },
+    { "FP16", spec.dtype == "fp16" },
+    { "FP32", spec.dtype == "fp32" },
+    { "GATED", spec.gated },
+    { "BIAS", spec.bias },
+    { "STACKED", spec.layout == "stacked" },
+    { "INTERLEAVED", spec.layout == "interleaved" },
+    { "IN_OUT", spec.weight_order == "in_out" },
+    { "TIE_GATE", spec.ties.gate ~= nil },
+    { "TIE_DOWN", spec.ties.down ~= nil },
+    { "PAIRED", program.paired },
+  }
+  local lines = {}
+  for i, macro in ipairs(macros) do
+    local value = macro[2]
+    value = type(value) == "boolean" and (value and "1" or "0") or value
+    value = type(value) == "number" and text.number(value) or value
+    lines[i] = "#define LAYER_" .. macro[1] .. " " .. value:gsub("^%-.*", "(%0)")
+  end
+  return lines
+end
+
+--- The statements of a C function that computes `code`.
+---@param code tilemlp.Code
+---@param inputs string[] its arguments
+---@param outputs string[] what comes before each result
+---@return string[]
+local function body_lines(code, inputs, outputs)
+  local lines = {}
+  for _, input in ipairs(inputs) do
+    if not code.inputs[input] then
+      lines[#lines + 1] = "(void)" .. input .. ";"
+    end
+  end
+  append(lines, code.statements)
+  for i, output in ipairs(outputs) do
+    lines[#lines + 1] = output .. " " .. code.results[i] .. ";"
+  end
+  return lines
+end
+
+--- Leaves out the name and the schedule, which do not change the function.
+---@param spec tilemlp.Spec
+---@param program tilemlp.Program
+---@return string
+local function fingerprint(spec, program)
+  local keys = { hidden = 1, intermediate = 1, dtype = 1, gated = 1, layout = 1, weight_order = 1 }
+  local parts = { write_spec(spec, keys) }
+  append(parts, step_lines(program))
+  append(parts, body_lines(program.epilogue.forward, {}, { "return" }))
+  return text.hash(table.concat(parts, "\n"))
+end
+
+---@param spec tilemlp.Spec
+---@return string
+local function tile_policy(spec)
+  local tile = spec.tile
+  if type(tile) == "string" then
+    return "{TILEMLP_TILE_AUTO, 0}"
+  end
+  local kind, value = next(tile)
+  return ("{TILEMLP_TILE_%s, INT64_C(%s)}"):format(kind:upper(), text.number(value))
+end
+
+---@param spec tilemlp.Spec
+---@return string
+local function keep_policy(spec)
+  local keep = spec.keep
+  return type(keep) == "string" and "TILEMLP_KEEP_" .. keep:upper()
+    or "INT64_C(" .. text.number(keep --[[@as number]])
+    .. ")"
+end
+
+--- The prototype of <name>_create, ending in `tail`.
+---@param name string
+---@param tail string
+---@return string[]
+local function create_prototype(name, tail)
+  local head = "tilemlp_status " .. name .. "_create("
+  local arguments = { "const tilemlp_config *config,", "tilemlp_context **context)" .. tail }
+  return text.fill(arguments, head, (" "):rep(#head), COLUMNS)
+end
+
+--- The lines of the public header and of the README that speak of each parameter.
+---@param program tilemlp.Program
+---@param holes table
+local function add_parameter_lines(program, holes)
+  holes.param_comments, holes.param_rows, holes.param_wanted, holes.param_args = {}, {}, {}, {}
+  holes.ties = {}
+  local function describe(name, shape)
+    table.insert(holes.param_comments, ("*   %-22s%s"):format("TILEMLP_" .. name:upper(), shape))
+    table.insert(holes.param_rows, ("| `TILEMLP_%s` | %s |"):format(name:upper(), shape))
+  end
+  for _, param in ipairs(program.params) do
+    local index = "[TILEMLP_" .. param.name:upper() .. "] = "
+    describe(param.name, ("[%d, %d]"):format(param.rows, param.cols))
+    table.insert(holes.param_wanted, "options.grads" .. index .. holes.dtype_constant .. ";")
+    table.insert(holes.param_args, "args.weights" .. index .. param.name .. ";")
+    table.insert(holes.param_args, "args.grads" .. index .. param.name .. "_grad;")
+  end
+  for _, tie in ipairs(program.ties) do
+    local owner = "TILEMLP_" .. tie.owner:upper()
+    describe(tie.name, "tied to " .. owner .. ", which has the one gradient")
+    table.insert(
+      holes.ties,
+      "{.name = TILEMLP_" .. tie.name:upper() .. ", .owner = " .. owner .. "},"
+    )
+  end
+end
+
+local PACKINGS = {
+  stacked = "The first half of TILEMLP_GATE_UP's outputs is the gate, and the second half is up.",
+  interleaved = "The outputs of TILEMLP_GATE_UP alternate: gate, up, gate, up.",
+}
+
+---@param spec tilemlp.Spec
+---@param program tilemlp.Program
+---@return tilemlp.Holes
+return function(spec, program)
+  local forward, backward = program.epilogue.forward, program.epilogue.backward
+  local outputs = { "*value =", "*gate_grad =", "*up_grad =" }
+  local holes = {
+    name = spec.name,
+    NAME = spec.name:upper(),
+    kind = (spec.gated and "a gated " or "an ungated ") .. spec.activation .. " MLP",
+    hidden = text.number(spec.hidden),
+    intermediate = text.number(spec.intermediate),
+    dtype = spec.dtype,
+    dtype_constant = "TILEMLP_" .. spec.dtype:upper(),
+    weight_order = spec.weight_order == "out_in" and "[out, in]" or "[in, out]",
+    packed = PACKINGS[spec.layout] ~= nil,
+    packing = PACKINGS[spec.layout] or "",
+    tied = #program.ties > 0,
+    scaled = spec.output_scale ~= 1,
+    spec = write_spec(spec):sub(1, -2),
+    fingerprint = fingerprint(spec, program),
+    tile = tile_policy(spec),
+    keep = keep_policy(spec),
+    macros = macro_lines(spec, program),
+    views = view_lines(program),
+    steps = step_lines(program),
+    create_declaration = create_prototype(spec.name, ";"),
+    create_definition = create_prototype(spec.name, " {"),
+    forward = body_lines(forward, { "gate", "up" }, { "return" }),
+    forward_cost = explain.cost(forward),
+    backward = body_lines(backward, { "gate", "up", "grad" }, outputs),
+    backward_cost = explain.cost(backward),
+    formula = body_lines(print_code({ spec.formula }, "double"), { "gate", "up" }, { "return" }),
+  }
+  add_parameter_lines(program, holes)
+  return holes
+end

@@ -1,0 +1,27 @@
+-- The compiler's core: spec text -> checked spec -> expressions -> program -> files.
+-- It reads no file and prints nothing. The command line and the Python binding both call it.
+local bundle = require("tilemlp.files.bundle")
+
+local tilemlp = { version = "0.1.0" }
+
+--- load(source, options): a checked spec from Lua text or a table, or nil and all its mistakes.
+tilemlp.load = require("tilemlp.spec.load")
+
+--- program(spec): the steps and the activation's code, as plain data.
+tilemlp.program = require("tilemlp.program")
+
+--- A bundle's files, as a map from path to text, or nil and what went wrong.
+---@param spec tilemlp.Spec from `load`
+---@param target "cpu"|"cuda"
+---@param sources table<string, string> the files under templates/ and runtime/, by that path
+---@return table<string, string>? files
+---@return string? problem
+function tilemlp.generate(spec, target, sources)
+  local ok, result = pcall(bundle, spec, target, sources, tilemlp.version)
+  if ok then
+    return result
+  end
+  return nil, tostring(result)
+end
+
+return tilemlp
