@@ -1,0 +1,89 @@
+/* The activation and its derivative on eight units of one token. The fused epilogues and the
+ * library path's pointwise kernels both come here. */
+#pragma once
+
+#include "chunk.cuh"
+
+namespace {
+
+/* Whether a unit has a gate value as well as an up value. */
+constexpr bool kTwoSided = LAYER_PROJECTIONS == 2 || LAYER_PAIRED;
+constexpr int kSides = kTwoSided ? 2 : 1;
+
+/* G and U, or dG and dU, in memory order: a chunk of each, or two chunks of gate and up pairs. */
+struct Pre {
+  Chunk chunks[kSides];
+
+  DEVICE float gate(int i) const {
+    if (LAYER_PAIRED) return chunks[i / 4][i % 4 * 2];
+    return kTwoSided ? chunks[0][i] : 0.0F;
+  }
+
+  DEVICE float up(int i) const {
+    return LAYER_PAIRED ? chunks[i / 4][(i % 4 * 2) + 1] : chunks[kSides - 1][i];
+  }
+
+  /* Sets units i and i + 1. */
+  DEVICE void set_pair(int i, const float (&gate)[2], const float (&up)[2]) {
+    if (LAYER_PAIRED) {
+      chunks[i / 4].set_pair(i % 4 * 2, gate[0], up[0]);
+      chunks[i / 4].set_pair((i % 4 * 2) + 2, gate[1], up[1]);
+    } else {
+      if (kTwoSided) chunks[0].set_pair(i, gate[0], gate[1]);
+      chunks[kSides - 1].set_pair(i, up[0], up[1]);
+    }
+  }
+
+  static DEVICE Element *address(const tilemlp_matrix *m, int side, int64_t row, int64_t unit) {
+    return LAYER_PAIRED ? at(m[0], row, (2 * unit) + (side * kChunk)) : at(m[side], row, unit);
+  }
+
+  template <class Access> DEVICE void load(const tilemlp_matrix *m, int64_t row, int64_t unit) {
+#pragma unroll
+    for (int side = 0; side < kSides; side++)
+      chunks[side] = Access::load(address(m, side, row, unit));
+  }
+
+  template <class Access>
+  DEVICE void store(const tilemlp_matrix *m, int64_t row, int64_t unit) const {
+#pragma unroll
+    for (int side = 0; side < kSides; side++)
+      Access::store(address(m, side, row, unit), chunks[side]);
+  }
+};
+
+template <class Access>
+DEVICE void store_activation(const tilemlp_pointwise &to, int64_t row, int64_t unit,
+                             const Pre &pre) {
+  Chunk value;
+#pragma unroll
+  for (int i = 0; i < kChunk; i += 2) {
+    value.set_pair(i, activation(pre.gate(i), pre.up(i)),
+                   activation(pre.gate(i + 1), pre.up(i + 1)));
+  }
+  Access::store(at(to.value, row, unit), value);
+}
+
+template <class Access>
+DEVICE void store_activation_grad(const tilemlp_pointwise &to, int64_t row, int64_t unit,
+                                  const Pre &pre, const Chunk &value_grad) {
+  Chunk value;
+  Pre pre_grad;
+#pragma unroll
+  for (int i = 0; i < kChunk; i += 2) {
+    float values[2];
+    float gate_grads[2];
+    float up_grads[2];
+#pragma unroll
+    for (int j = 0; j < 2; j++) {
+      activation_grad(pre.gate(i + j), pre.up(i + j), value_grad[i + j], &values[j], &gate_grads[j],
+                      &up_grads[j]);
+    }
+    value.set_pair(i, values[0], values[1]);
+    pre_grad.set_pair(i, gate_grads, up_grads);
+  }
+  if (to.value.data) Access::store(at(to.value, row, unit), value);
+  pre_grad.store<Access>(to.pre_grad, row, unit);
+}
+
+} // namespace

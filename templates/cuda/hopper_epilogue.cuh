@@ -1,0 +1,85 @@
+/* What every epilogue needs: a place for a finished item while the next one is multiplied, and a
+ * way from the accumulators' layout to chunks.
+ *
+ * A warp owns 16 rows. Its epilogue goes through them in patches of 8 rows by 32 columns, in which
+ * each thread has one chunk: first the upper patch, then the one below it, then on to the right. */
+#pragma once
+
+#include "hopper_grid.cuh"
+
+#include <climits>
+
+namespace {
+
+constexpr int kPatchRows = 8, kPatchCols = 32, kPatchBytes = 512;
+
+/* Where a thread's chunk of the first patch lies in the result. */
+struct Place {
+  int row = INT_MAX - kPatchRows; /* before the first item: outside every result */
+  int col = 0;
+
+  static DEVICE Place of(const Consumer &consumer, const Item &item) {
+    return {item.row + (consumer.warp * kWarpRows) + (lane() / 4),
+            item.col + (lane() % 4 * kChunk)};
+  }
+
+  DEVICE Place patch(int index) const {
+    return {row + (index % 2 * kPatchRows), col + (index / 2 * kPatchCols)};
+  }
+
+  DEVICE bool inside(int64_t rows, int64_t cols) const {
+    return row < static_cast<int>(rows) && col < static_cast<int>(cols);
+  }
+};
+
+/* A finished item, packed to 16 bits: one fragment per patch, as a queue. Registers cannot be
+ * indexed at run time, so taking the first moves up the rest, which is free in an unrolled loop. */
+template <int kPatches> struct Held {
+  uint4 fragments[kPatches] = {};
+
+  DEVICE uint4 take() {
+    const uint4 first = fragments[0];
+#pragma unroll
+    for (int i = 1; i < kPatches; i++) fragments[i - 1] = fragments[i];
+    return first;
+  }
+};
+
+/* Packs the upper or lower row's pairs from four groups of 8 columns, `spacing` groups apart. */
+template <int kCount, class Pack>
+DEVICE uint4 pack_fragment(const float (&sums)[kCount], int group, int spacing, int lower,
+                           Pack pack) {
+  const auto word = [&](int i) {
+    const int first = (4 * (group + (i * spacing))) + (2 * lower);
+    return pack(sums[first], sums[first + 1]);
+  };
+  return make_uint4(word(0), word(1), word(2), word(3));
+}
+
+template <int kCount> DEVICE uint4 round_patch(const float (&sums)[kCount], int patch) {
+  return pack_fragment(sums, patch / 2 * 4, 1, patch % 2, pack_pair);
+}
+
+/* A fragment has two columns from each of four groups. Writing and reading it back swaps them
+ * among the four threads of a row, so that each has one whole group. The XOR avoids bank conflicts.
+ */
+DEVICE uint32_t swap_offset(int group, int row) {
+  return ((group * 8) + (row ^ (2 * group))) * 16;
+}
+
+DEVICE void write_fragment(uint32_t scratch, uint4 fragment) {
+  ptx::store_matrices(scratch + swap_offset(lane() / 8, lane() % 8), fragment);
+}
+
+DEVICE uint4 read_swapped(uint32_t scratch) {
+  return ptx::load_shared(scratch + swap_offset(lane() % 4, lane() / 4));
+}
+
+DEVICE Chunk to_chunk(uint32_t scratch, uint4 fragment) {
+  __syncwarp();
+  write_fragment(scratch, fragment);
+  __syncwarp();
+  return bit_cast<Chunk>(read_swapped(scratch));
+}
+
+} // namespace

@@ -1,0 +1,183 @@
+/* The persistent grid: the order of the items, how clusters draw them, and the kernel's skeleton.
+ *
+ * Clusters draw tickets from one counter rather than own a fixed share. Items of different lengths
+ * then fill each other's last waves, and a multiprocessor that is busy with a collective holds up
+ * nothing. Each item has one owner and a fixed order of additions, so results still repeat. */
+#pragma once
+
+#include "hopper_pipeline.cuh"
+
+#include <algorithm>
+
+#ifndef LAYER_KERNEL_BAND
+#define LAYER_KERNEL_BAND 8
+#endif
+
+namespace {
+
+/* One block's share of a ticket. */
+struct Item {
+  int product; /* negative once the tickets have run out */
+  int row, col;
+
+  DEVICE explicit operator bool() const { return product >= 0; }
+};
+
+/* A result cut into tickets of two items each. Tickets run down a band of rows before they move
+ * right, so that the clusters at work cover a near square and share its operands in L2. */
+struct Tiling {
+  int down, across; /* tickets */
+  int band;
+  int item_cols;
+  bool side_by_side; /* a ticket's items share their rows, not their columns */
+
+  __host__ DEVICE uint32_t tickets() const { return static_cast<uint32_t>(down) * across; }
+
+  static Tiling of(int64_t rows, int64_t cols, int item_cols, bool side_by_side = false) {
+    const auto down = static_cast<int>(ceil_div<int64_t>(rows, kItemRows * (side_by_side ? 1 : 2)));
+    const auto across =
+        static_cast<int>(ceil_div<int64_t>(cols, item_cols * (side_by_side ? 2 : 1)));
+    const int bands = std::max(1, down / (LAYER_KERNEL_BAND * (side_by_side ? 2 : 1)));
+    return {down, across, ceil_div(down, bands), item_cols, side_by_side};
+  }
+
+  /* The first item of a ticket. Every other band runs right to left, starting on warm columns. */
+  DEVICE Item item(int product, uint32_t ticket) const {
+    const uint32_t band_index = ticket / (band * across);
+    const uint32_t within = ticket % (band * across);
+    const uint32_t top = band_index * band;
+    const uint32_t height = min(static_cast<uint32_t>(band), down - top);
+    const auto row = static_cast<int>(top + (within % height));
+    const auto col =
+        static_cast<int>(band_index % 2 ? across - 1 - (within / height) : within / height);
+    return side_by_side ? Item{product, row * kItemRows, 2 * col * item_cols}
+                        : Item{product, 2 * row * kItemRows, col * item_cols};
+  }
+
+  DEVICE Item partner(const Item &first) const {
+    return side_by_side ? Item{first.product, first.row, first.col + item_cols}
+                        : Item{first.product, first.row + kItemRows, first.col};
+  }
+};
+
+template <int kCount> struct Work {
+  Tiling tilings[kCount]; /* unused ones have no tickets */
+  uint32_t *counter;
+  uint32_t last_ticket; /* one per item pair, plus one per cluster that says stop */
+};
+
+/* The first block's producer tells both blocks their next item. One slot is enough: it draws again
+ * only when it has queued a whole item, which is longer than the ring, so everyone has begun it. */
+struct Mailbox {
+  uint32_t parity = 0;
+
+  static DEVICE uint32_t slot() { return shared_base() + kMailOffset; }
+  static DEVICE uint32_t barrier() { return shared_base() + kMailBarrierOffset; }
+
+  static DEVICE void send(uint32_t rank, const Item &item) {
+    const uint32_t remote_barrier = ptx::in_block(barrier(), rank);
+    ptx::remote_arrive_expecting(remote_barrier, sizeof(uint4));
+    ptx::remote_store(ptx::in_block(slot(), rank), make_uint4(item.product, item.row, item.col, 0),
+                      remote_barrier);
+  }
+
+  template <int kCount> static DEVICE void draw(const Work<kCount> &work) {
+    uint32_t ticket = atomicInc(work.counter, work.last_ticket); /* wraps to zero after the last */
+#pragma unroll 1
+    for (int product = 0; product < kCount; product++) {
+      const Tiling &tiling = work.tilings[product];
+      if (ticket < tiling.tickets()) {
+        const Item first = tiling.item(product, ticket);
+        send(0, first);
+        return send(1, tiling.partner(first));
+      }
+      ticket -= tiling.tickets();
+    }
+    send(0, Item{-1, 0, 0});
+    send(1, Item{-1, 0, 0});
+  }
+
+  DEVICE Item receive() {
+    ptx::barrier_wait(barrier(), parity);
+    parity ^= 1;
+    const uint4 mail = ptx::load_shared(slot());
+    return {static_cast<int>(mail.x), static_cast<int>(mail.y), static_cast<int>(mail.z)};
+  }
+};
+static_assert(kSlices > kStages);
+
+constexpr int kThreads = 32 * (kConsumerWarps + 4);
+
+/* A Job has its `work`, produce(producer, item) for one item, and consume(consumer, mailbox) for
+ * all of them. */
+template <class Job> DEVICE void run_block(const Job &job) {
+  if (threadIdx.x == 0) {
+    Ring::init();
+    ptx::barrier_init(Mailbox::barrier(), 1);
+    ptx::publish_barriers();
+  }
+  __syncthreads();
+  ptx::cluster_sync();
+
+  /* Up to here the block may overlap the kernel before. */
+  ptx::wait_for_previous_grid();
+  ptx::admit_next_grid();
+
+  Mailbox mailbox;
+  const int warp = warp_index();
+  if (warp >= kConsumerWarps) {
+    ptx::shrink_registers<24>();
+    if (warp == kConsumerWarps && lane() == 0) {
+      Producer producer;
+      for (;;) {
+        if (ptx::cluster_rank() == 0) Mailbox::draw(job.work);
+        const Item item = mailbox.receive();
+        if (!item) break;
+        job.produce(producer, item);
+      }
+    }
+    __syncwarp();
+  } else {
+    ptx::grow_registers<240>();
+    Consumer consumer{Ring{}, warp};
+    job.consume(consumer, mailbox);
+  }
+
+  /* A block must outlive its partner's arrivals on its barriers. */
+  ptx::cluster_sync();
+}
+
+template <class Job>
+__global__ void __launch_bounds__(kThreads, 1) hopper_kernel(const __grid_constant__ Job job) {
+  if constexpr (kHasWgmma) run_block(job);
+}
+
+template <class Job> const char *allow_shared_memory() {
+  return why_failed(cudaFuncSetAttribute(
+      hopper_kernel<Job>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+}
+
+template <class Job> const char *launch_job(const tilemlp_queue *queue, Job &job) {
+  const State &state = state_of(queue);
+  uint32_t tickets = 0;
+  for (const Tiling &tiling : job.work.tilings) tickets += tiling.tickets();
+  const uint32_t clusters = std::min<uint32_t>(tickets, state.multiprocessors / kClusterSize);
+  job.work.counter = static_cast<uint32_t *>(queue->staging);
+  job.work.last_ticket = tickets + clusters - 1;
+
+  cudaLaunchAttribute attributes[2] = {};
+  attributes[0].id = cudaLaunchAttributeClusterDimension;
+  attributes[0].val.clusterDim = {kClusterSize, 1, 1};
+
+  /* Blocks that start early would wait on the multiprocessors that the caller reserved. */
+  attributes[1].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[1].val.programmaticStreamSerializationAllowed = !state.shares_card;
+
+  cudaLaunchConfig_t config = launch_config(queue, clusters * kClusterSize, kThreads);
+  config.dynamicSmemBytes = kSharedBytes;
+  config.attrs = attributes;
+  config.numAttrs = 2;
+  return launch(config, hopper_kernel<Job>, job);
+}
+
+} // namespace

@@ -1,0 +1,215 @@
+/* The main loop that all fused kernels share.
+ *
+ * A block computes 128 rows by up to 256 columns, 64 deep per step. One producer thread fills a
+ * ring of stages by TMA; two consumer warpgroups take 64 rows each and multiply. Two blocks form a
+ * cluster, and each loads half of the operand that they have in common for both. */
+#pragma once
+
+#include "hopper_ptx.cuh"
+#include "launch.cuh"
+
+#include <type_traits>
+
+namespace {
+
+constexpr int kClusterSize = 2;
+constexpr int kItemRows = 128, kItemCols = 256;
+constexpr int kConsumerWarps = 8, kWarpRows = kItemRows / kConsumerWarps;
+
+/* Every load is one box: 64 x 64 elements under the 128-byte swizzle, whichever way it lies. */
+constexpr int kBox = 64, kBoxBytes = kBox * kBox * 2;
+constexpr int kLeftBoxes = kItemRows / kBox;
+constexpr int kStages = 4, kStageBytes = (kLeftBoxes + (kItemCols / kBox)) * kBoxBytes;
+
+/* An epilogue is cut into this many slices, and a main loop has a step for each. */
+constexpr int kSlices = 8;
+
+/* Offsets in shared memory. */
+constexpr int kWarpScratchBytes = 4096;
+constexpr int kScratchOffset = kStages * kStageBytes;
+constexpr int kMailOffset = kScratchOffset + (kConsumerWarps * kWarpScratchBytes);
+constexpr int kMailBarrierOffset = kMailOffset + 16;
+constexpr int kFullOffset = kMailBarrierOffset + 8;
+constexpr int kEmptyOffset = kFullOffset + (8 * kStages);
+constexpr int kSharedBytes = kEmptyOffset + (8 * kStages);
+
+DEVICE uint32_t shared_base() {
+  extern __shared__ __align__(1024) unsigned char shared[];
+  return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+}
+
+/* ---- Host ---- */
+
+inline const char *map_operand(const tilemlp_queue *queue, const tilemlp_matrix &m,
+                               CUtensorMap *map) {
+  const cuuint64_t extents[] = {static_cast<cuuint64_t>(m.transposed ? m.rows : m.cols),
+                                static_cast<cuuint64_t>(m.transposed ? m.cols : m.rows)};
+  const cuuint64_t stride = m.stride * sizeof(Element);
+  const cuuint32_t box[] = {kBox, kBox};
+  const cuuint32_t dense[] = {1, 1};
+  const CUresult result = state_of(queue).encode_tensor_map(
+      map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, m.data, extents, &stride, box, dense,
+      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return result == CUDA_SUCCESS ? nullptr : "the driver refused a tensor map";
+}
+
+/* TMA reads zeros past an operand's end, so a loop may be padded to the slices that it hosts. */
+__host__ DEVICE constexpr int padded_steps(int steps) {
+  return steps < kSlices ? kSlices : steps;
+}
+
+/* ---- The ring ---- */
+
+/* Counts steps; the stage and its barriers' parity follow from the count. */
+struct Ring {
+  uint32_t count = 0;
+
+  DEVICE uint32_t stage() const { return count % kStages; }
+  DEVICE uint32_t parity() const { return count / kStages % 2; }
+  DEVICE uint32_t tiles() const { return shared_base() + (stage() * kStageBytes); }
+  DEVICE uint32_t full() const { return shared_base() + kFullOffset + (8 * stage()); }
+  DEVICE uint32_t empty() const { return shared_base() + kEmptyOffset + (8 * stage()); }
+
+  /* Either producer may write to a stage, so it is free once every warp of both blocks says so. */
+  static DEVICE void init() {
+    for (Ring ring; ring.count < kStages; ring.count++) {
+      ptx::barrier_init(ring.full(), 1);
+      ptx::barrier_init(ring.empty(), kClusterSize * kConsumerWarps);
+    }
+  }
+};
+
+/* ---- Producer ---- */
+
+/* Consecutive boxes of an operand, across the direction that is summed over. */
+struct Panel {
+  const CUtensorMap *map;
+  int start, boxes;
+  bool k_major; /* the summed direction is the contiguous one */
+  bool common;  /* both blocks of the cluster need it */
+};
+
+struct Producer {
+  Ring ring;
+
+  /* Fills a stage: the left panel, then the right ones side by side. */
+  template <class... Panels> DEVICE void load_step(int step, const Panels &...panels) {
+    ptx::barrier_wait(ring.empty(), ring.parity() ^ 1);
+    ptx::arrive_expecting(ring.full(), (panels.boxes + ...) * kBoxBytes);
+    uint32_t to = ring.tiles();
+    ((load_panel(to, panels, step * kBox), to += panels.boxes * kBoxBytes), ...);
+    ring.count++;
+  }
+
+  DEVICE void load_panel(uint32_t to, const Panel &panel, int k) const {
+    const int first = panel.common ? static_cast<int>(ptx::cluster_rank()) : 0;
+#pragma unroll 1
+    for (int i = first; i < panel.boxes; i += panel.common ? kClusterSize : 1) {
+      const int across = panel.start + (i * kBox);
+      const int inner = panel.k_major ? k : across;
+      const int outer = panel.k_major ? across : k;
+      if (panel.common) {
+        ptx::tma_multicast(to + (i * kBoxBytes), panel.map, inner, outer, ring.full());
+      } else {
+        ptx::tma_load(to + (i * kBoxBytes), panel.map, inner, outer, ring.full());
+      }
+    }
+  }
+};
+
+/* ---- Consumer ---- */
+
+DEVICE int lane() {
+  return static_cast<int>(threadIdx.x % 32);
+}
+
+/* Through a shuffle, which tells the compiler that the whole warp has the same value. */
+DEVICE int warp_index() {
+  return __shfl_sync(~0U, static_cast<int>(threadIdx.x / 32), 0);
+}
+
+/* wgmma's name for the 16-deep part `part` of some boxes. Groups of eight box rows are 1024 bytes
+ * apart either way; an operand that is not K-major also has to say how far apart its boxes are. */
+template <bool kKMajor> DEVICE uint64_t describe(uint32_t boxes, int part) {
+  constexpr uint32_t kSwizzle128 = 1U << 30;
+  constexpr uint32_t kHigh = kSwizzle128 | (1024 >> 4);
+  constexpr uint32_t kBoxStride = (kKMajor ? 1 : kBoxBytes >> 4) << 16;
+  const uint32_t low =
+      ((boxes & 0x3ffff) >> 4) + kBoxStride + (part * ((kKMajor ? 32 : 2048) >> 4));
+  return (uint64_t{kHigh} << 32) | low;
+}
+
+/* One thread's share of 64 x kCols sums. Of each 8 columns it has two neighbours in one row, then
+ * the same two in the row 8 further down. */
+template <int kCols> using Accumulators = float[kCols / 2];
+
+struct NoEpilogue {};
+
+struct Consumer {
+  Ring ring;
+  int warp;
+
+  DEVICE uint32_t scratch() const {
+    return shared_base() + kScratchOffset + (warp * kWarpScratchBytes);
+  }
+
+  /* Lane r tells block r. */
+  DEVICE void release_previous() const {
+    const Ring previous{ring.count - 1};
+    ptx::remote_arrive_if(lane() < kClusterSize,
+                          ptx::in_block(previous.empty(), lane() % kClusterSize));
+  }
+
+  /* Returns with this step's wgmmas in flight, and the previous step's stage released. */
+  template <bool kLeftKMajor, bool kRightKMajor, int kCount>
+  DEVICE void multiply_step(float (&sums)[kCount], bool first) {
+    const uint32_t left = ring.tiles() + (warp / 4 * kBoxBytes);
+    const uint32_t right = ring.tiles() + (kLeftBoxes * kBoxBytes);
+    ptx::barrier_wait(ring.full(), ring.parity());
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int part = 0; part < kBox / 16; part++) {
+      ptx::wgmma<kLeftKMajor, kRightKMajor>(sums, describe<kLeftKMajor>(left, part),
+                                            describe<kRightKMajor>(right, part),
+                                            part > 0 || !first);
+    }
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<1>();
+    if (!first) release_previous();
+    ring.count++;
+  }
+
+  /* sums = the next `steps` stages, multiplied. The tensor cores work on their own, so between
+   * steps the threads run the epilogue of the item before, a slice at a time. That hides its
+   * arithmetic, and spreads its memory traffic over the loop. */
+  template <bool kLeftKMajor, bool kRightKMajor, int kCount, class Epilogue>
+  DEVICE void multiply(float (&sums)[kCount], int steps, Epilogue &&epilogue) {
+    using Plain = std::decay_t<Epilogue>;
+    multiply_step<kLeftKMajor, kRightKMajor>(sums, true);
+    int step = 1;
+    if constexpr (!std::is_same_v<Plain, NoEpilogue>) {
+      const int gap = max(1, steps / (kSlices + 1));
+#pragma unroll(Plain::kUnroll)
+      for (int slice = 0; slice < kSlices; slice++) {
+#pragma unroll 1
+        for (; step < (slice + 1) * gap; step++) multiply_step<kLeftKMajor, kRightKMajor>(sums, false);
+        epilogue.run_slice(*this, slice);
+      }
+    }
+#pragma unroll 1
+    for (; step < steps; step++) multiply_step<kLeftKMajor, kRightKMajor>(sums, false);
+    ptx::wgmma_wait<0>();
+    release_previous();
+#pragma unroll
+    for (float &sum : sums) ptx::pin(sum);
+  }
+
+  /* The last item's epilogue has no loop to hide in. */
+  template <class Epilogue> DEVICE void drain(Epilogue &epilogue) const {
+#pragma unroll 1
+    for (int slice = 0; slice < kSlices; slice++) epilogue.run_slice(*this, slice);
+  }
+};
+
+} // namespace

@@ -1,0 +1,220 @@
+/* One wrapper per PTX instruction. Shared memory is addressed by its 32-bit offset. */
+#pragma once
+
+#include "chunk.cuh"
+
+#include <cuda.h>
+
+namespace {
+
+/* Under any other target the fused kernels are empty, and the host never launches them. */
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool kHasWgmma = true;
+#else
+constexpr bool kHasWgmma = false;
+#endif
+
+namespace ptx {
+
+/* ---- Clusters and grids ---- */
+
+DEVICE uint32_t cluster_rank() {
+  uint32_t rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+/* The same place in another block's shared memory. */
+DEVICE uint32_t in_block(uint32_t address, uint32_t rank) {
+  uint32_t mapped;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+  return mapped;
+}
+
+/* Orders nothing by itself, so it does not wait for stores in flight. */
+DEVICE void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+DEVICE void wait_for_previous_grid() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+DEVICE void admit_next_grid() {
+  asm volatile("griddepcontrol.launch_dependents;");
+}
+
+template <int kCount> DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kCount> DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+/* ---- Barriers ---- */
+
+DEVICE void barrier_init(uint32_t barrier, uint32_t arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+DEVICE void barrier_wait(uint32_t barrier, uint32_t parity) {
+  asm volatile("{\n"
+               ".reg .pred done;\n"
+               "again:\n"
+               "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+               "@!done bra again;\n"
+               "}" ::"r"(barrier),
+               "r"(parity)
+               : "memory");
+}
+
+/* Predicated, since a branch between two wgmmas costs more than the arrival. */
+DEVICE void remote_arrive_if(bool arrives, uint32_t barrier) {
+  asm volatile("{\n"
+               ".reg .pred arrives;\n"
+               "setp.ne.u32 arrives, %1, 0;\n"
+               "@arrives mbarrier.arrive.shared::cluster.b64 _, [%0];\n"
+               "}" ::"r"(barrier),
+               "r"(uint32_t{arrives})
+               : "memory");
+}
+
+DEVICE void arrive_expecting(uint32_t barrier, uint32_t bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+DEVICE void remote_arrive_expecting(uint32_t barrier, uint32_t bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(barrier),
+               "r"(bytes)
+               : "memory");
+}
+
+/* ---- Moving data ---- */
+
+DEVICE void remote_store(uint32_t to, uint4 value, uint32_t barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+               " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
+               "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(barrier)
+               : "memory");
+}
+
+DEVICE void tma_load(uint32_t to, const CUtensorMap *map, int inner, int outer, uint32_t barrier) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
+               "l"(map), "r"(inner), "r"(outer), "r"(barrier)
+               : "memory");
+}
+
+/* Lands in both blocks of the cluster, and counts on each one's barrier. */
+DEVICE void tma_multicast(uint32_t to, const CUtensorMap *map, int inner, int outer,
+                          uint32_t barrier) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+               "l"(map), "r"(inner), "r"(outer), "r"(barrier), "h"(uint16_t{0b11})
+               : "memory");
+}
+
+DEVICE void copy_16_bytes_async(uint32_t to, const void *from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+DEVICE void prefetch(const void *from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
+DEVICE uint32_t load_shared_word(uint32_t from) {
+  uint32_t word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
+  return word;
+}
+
+DEVICE uint4 load_shared(uint32_t from) {
+  uint4 value;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "r"(from)
+               : "memory");
+  return value;
+}
+
+DEVICE void store_matrices(uint32_t row_address, uint4 fragments) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+      "r"(fragments.x), "r"(fragments.y), "r"(fragments.z), "r"(fragments.w)
+      : "memory");
+}
+
+/* Does not wait for the old values. */
+DEVICE void add_to_global(float *to, float4 value) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(value.x),
+               "f"(value.y), "f"(value.z), "f"(value.w)
+               : "memory");
+}
+
+/* ---- Tensor cores ---- */
+
+DEVICE void wgmma_fence() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+DEVICE void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int kPending> DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+/* Keeps the compiler from reading an accumulator before the wait that precedes this. */
+DEVICE void pin(float &value) {
+  asm volatile("" : "+f"(value)::"memory");
+}
+
+// clang-format off
+#if LAYER_BF16
+#define WGMMA_TYPES ".f32.bf16.bf16"
+#else
+#define WGMMA_TYPES ".f32.f16.f16"
+#endif
+
+#define NAMES_10(t) "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
+#define NAMES_128 NAMES_10() NAMES_10(1) NAMES_10(2) NAMES_10(3) NAMES_10(4) NAMES_10(5) "%60,%61,%62,%63"
+#define NAMES_192 NAMES_128 ",%64,%65,%66,%67,%68,%69," NAMES_10(7) NAMES_10(8) "%90,%91,%92,%93,%94,%95"
+#define NAMES_224 NAMES_192 ",%96,%97,%98,%99," NAMES_10(10) "%110,%111"
+#define NAMES_256 NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+
+#define SUMS_4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
+#define SUMS_16(i) SUMS_4(i), SUMS_4((i) + 4), SUMS_4((i) + 8), SUMS_4((i) + 12)
+#define SUMS_128 SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48)
+#define SUMS_192 SUMS_128, SUMS_16(64), SUMS_16(80)
+#define SUMS_224 SUMS_192, SUMS_16(96)
+#define SUMS_256 SUMS_224, SUMS_16(112)
+
+/* d (+)= left * right, 64 x n x 16. The other arguments number the operands that follow d's. */
+#define DEFINE_WGMMA(n, descriptors, add_flag, transposes)                                         \
+  template <bool kLeftKMajor, bool kRightKMajor>                                                   \
+  DEVICE void wgmma(float (&d)[(n) / 2], uint64_t left, uint64_t right, bool add) {                \
+    asm volatile("{\n.reg .pred add;\nsetp.ne.u32 add, " add_flag ", 0;\n"                         \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k16" WGMMA_TYPES                          \
+                 " {" NAMES_##n "}, " descriptors ", add, 1, 1, " transposes ";\n}"                \
+                 : SUMS_##n                                                                        \
+                 : "l"(left), "l"(right), "r"(uint32_t{add}), "n"(int{!kLeftKMajor}),              \
+                   "n"(int{!kRightKMajor}));                                                       \
+  }
+
+DEFINE_WGMMA(128, "%64, %65", "%66", "%67, %68")
+DEFINE_WGMMA(192, "%96, %97", "%98", "%99, %100")
+DEFINE_WGMMA(224, "%112, %113", "%114", "%115, %116")
+DEFINE_WGMMA(256, "%128, %129", "%130", "%131, %132")
+// clang-format on
+
+} // namespace ptx
+} // namespace
