@@ -1,0 +1,63 @@
+# The generator's tests, and the layer and golden tests on each target. docs/testing.md has more.
+
+.PHONY: test-gen test-cpu test-sanitize test-nvcc test-gpu-sources test-gpu-layer test-memcheck \
+  test-model model-fixture fixtures
+
+# Programs run side by side, so each gets few threads.
+programs = $(MAKE) -f tests/programs.mk -j$(JOBS) --keep-going
+on_gpu = OPENBLAS_NUM_THREADS=2 $(programs) FLAVOR=gpu
+has_gpu = nvidia-smi -L 2>/dev/null | grep -q '^GPU'
+need_gpu = $(has_gpu) || { echo "$@ needs an NVIDIA GPU, and nvidia-smi finds none" >&2; exit 1; }
+
+test: test-gen test-cpu test-sanitize test-nvcc
+test-gpu: test-gpu-layer
+
+test-gen:
+	@busted tests/gen
+
+test-cpu:
+	@OPENBLAS_NUM_THREADS=1 $(programs) FLAVOR=cpu run
+
+# The small specs reach all of the cpu target's code, and the large ones are slow here.
+test-sanitize:
+	@OPENBLAS_NUM_THREADS=2 $(programs) FLAVOR=sanitize run SPECS="$(or $(SPECS),odd_fp32 odd_bf16 tied_all_fp32 \
+	  tied_gate_bf16 stacked_bf16 swiglu_fp32 stacked_fp16)"
+
+test-nvcc:
+ifeq ($(wildcard $(CUDA_HOME)/bin/nvcc),)
+	@echo "     skipped: compiling CUDA bundles needs nvcc, which is not in $(CUDA_HOME)/bin"
+else
+	@$(programs) FLAVOR=nvcc compile SPECS="$(or $(SPECS),swiglu_bf16 clamped_bf16 odd_fp32)"
+	@$(programs) FLAVOR=trainer compile SPECS="$(or $(SPECS),ungated_fp16)"
+endif
+
+# All that the GPU's tests need Lua for. With GENERATED=1 they take out/test-gpu as it is.
+test-gpu-sources:
+	@$(programs) FLAVOR=gpu generate
+	@$(programs) FLAVOR=gpu generate SPECS=smollm2_135m
+
+test-gpu-layer:
+	@$(need_gpu)
+	@$(on_gpu) run
+
+test-memcheck:
+	@$(need_gpu)
+	@TEST_UNGUARDED=1 $(on_gpu) run LABEL=memcheck \
+	  RUNNER="compute-sanitizer --tool memcheck --error-exitcode 1 --print-limit 3" \
+	  SPECS="$(or $(SPECS),clamped_bf16 stacked_fp16 tied_down_fp16 tied_gate_bf16 odd_bf16)" \
+	  SUITES="$(or $(SUITES),tiles/one_two tiles/more tiles/no_tokens gradients/adds \
+	  gradients/fp32 keep/keeps_none calls/unaligned calls/partial)"
+
+fixtures:
+	$(PYTHON) tests/golden/make_fixtures.py
+
+model_fixtures = out/test-gpu/fixtures
+on_model = TEST_FIXTURES=$(model_fixtures) TEST_VERBOSE=1 $(programs) run SPECS=smollm2_135m SUITES=golden
+
+model-fixture: $(model_fixtures)/smollm2_135m.bin
+$(model_fixtures)/smollm2_135m.bin:
+	$(PYTHON) tests/golden/make_model_fixture.py $(@D)
+
+test-model: model-fixture
+	@$(if $(GENERATED),,$(on_model) FLAVOR=cpu)
+	@if $(has_gpu); then $(on_model) FLAVOR=gpu; else echo "     skipped on the GPU: there is none"; fi

@@ -1,0 +1,164 @@
+"""Writes fixtures/NAME.txt for every spec in tests/specs, from PyTorch. Run `make fixtures`.
+
+A fixture is a line `tokens N`, a line `seed N`, and a line for each result: its name, the relative
+L2 error of PyTorch's untiled layer in the spec's type, and the sketches of its float64 value. Seed
+0 says that the inputs are in NAME.bin, one after another, instead of being drawn.
+"""
+
+import math
+from pathlib import Path
+
+import lupa
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+HERE = Path(__file__).parent
+TOKENS, SEED = 512, 20
+SKETCHES, SKETCH_SEED = 4, 99
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+# In the order of the slots of tests/support/problem.h.
+PARAMS = ["gate", "up", "gate_up", "down", "gate_bias", "up_bias", "gate_up_bias", "down_bias"]
+INPUTS = [*PARAMS, "x", "dy"]
+
+BUILT_IN = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda g: F.gelu(g, approximate="tanh"),
+    "quick_gelu": lambda g: g * torch.sigmoid(1.702 * g),
+    "relu": F.relu,
+    "relu2": lambda g: F.relu(g).square(),
+}
+
+
+def clamped(gate, up):
+    g, u = gate.clamp(max=3), up.clamp(-3, 3)
+    return (u + 1) * g * torch.sigmoid(1.702 * g)
+
+
+def smooth(gate, up):
+    bump = torch.log(1 + torch.exp(-gate * gate))
+    return gate.tanh() * up + torch.erf(up / 2) * bump + gate.sigmoid() / (2 + up * up)
+
+
+CUSTOM = {"clamped_bf16": clamped, "odd_fp32": smooth, "tied_down_fp16": smooth}
+
+
+def read_spec(path):
+    defaults = {"gated": True, "bias": False, "dtype": "bf16", "layout": "separate"}
+    spec = defaults | dict(lupa.LuaRuntime().execute(path.read_text()))
+    spec["ties"] = dict(spec.get("ties", {}))
+    spec["in_out"] = spec.get("weight_order") == "in_out"
+    return spec
+
+
+def random_bits(seed, count):
+    """As in tests/support/numbers.c."""
+    z = np.arange(1, count + 1, dtype=np.uint64) + np.uint64(seed << 32)
+    z *= np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> np.uint64(31))
+
+
+def draw_inputs(spec):
+    hidden, units = spec["hidden"], spec["intermediate"]
+    linears = {"gate_up": (2 * units, hidden)}
+    if spec["layout"] == "separate":
+        linears = {name: (units, hidden) for name in (["gate", "up"] if spec["gated"] else ["up"])}
+    linears["down"] = (hidden, units)
+
+    shapes_and_scales = {"x": ((TOKENS, hidden), 1), "dy": ((TOKENS, hidden), 1)}
+    for name, shape in linears.items():
+        if name not in spec["ties"]:
+            stored = shape[::-1] if spec["in_out"] else shape
+            shapes_and_scales[name] = (stored, 1 / math.sqrt(shape[1]))
+        if spec["bias"] and (name == "down" or name not in spec["ties"]):
+            shapes_and_scales[f"{name}_bias"] = (shape[:1], 0.25)
+
+    inputs = {}
+    for name, (shape, scale) in shapes_and_scales.items():
+        bits = random_bits(SEED * len(INPUTS) + INPUTS.index(name), math.prod(shape))
+        values = ((bits >> np.uint64(40)) * 2.0**-23 - 1) * math.sqrt(3) * scale
+        inputs[name] = torch.from_numpy(values).float().to(DTYPES[spec["dtype"]]).reshape(shape)
+    return inputs
+
+
+def linear(spec, tensors, name, x):
+    if name == "down" and "down" in spec["ties"]:
+        weight = tensors["up"].T
+    else:
+        name = spec["ties"].get(name, name)
+        weight = tensors[name]
+    return F.linear(x, weight.T if spec["in_out"] else weight, tensors.get(f"{name}_bias"))
+
+
+def project(spec, tensors):
+    """Gate and up. An ungated layer's one projection takes the gate's place."""
+    x = tensors["x"]
+    if not spec["gated"]:
+        return linear(spec, tensors, "up", x), None
+    if spec["layout"] == "separate":
+        return linear(spec, tensors, "gate", x), linear(spec, tensors, "up", x)
+    both = linear(spec, tensors, "gate_up", x)
+    return both.chunk(2, dim=1) if spec["layout"] == "stacked" else (both[:, ::2], both[:, 1::2])
+
+
+def layer(spec, tensors):
+    gate, up = project(spec, tensors)
+    if spec["name"] in CUSTOM:
+        value = CUSTOM[spec["name"]](gate, up)
+    else:
+        value = BUILT_IN[spec["activation"]](gate)
+        value = value if up is None else value * up
+    return linear(spec, tensors, "down", value) * spec.get("output_scale", 1)
+
+
+def leave_out_kinks(spec, inputs):
+    """Zeroes dy in the rows that near_kink() of tests/support/variant.c picks."""
+    gate, up = project(spec, {name: tensor.double() for name, tensor in inputs.items()})
+    if spec["activation"] == "relu":
+        inputs["dy"][(gate.abs() < 1e-5).any(dim=1)] = 0
+    elif CUSTOM.get(spec["name"]) is clamped:
+        margin = 3 * torch.finfo(inputs["x"].dtype).eps / 2
+        near = ((gate - 3).abs() < margin) | ((up.abs() - 3).abs() < margin)
+        inputs["dy"][near.any(dim=1)] = 0
+
+
+def autograd(forward, inputs, dtype):
+    leaves = {name: tensor.to(dtype).clone().requires_grad_() for name, tensor in inputs.items()}
+    y = forward(leaves)
+    y.backward(leaves["dy"].detach())
+    grads = {name: leaves[name].grad for name in PARAMS if name in leaves}
+    return grads | {"dx": leaves["x"].grad, "y": y.detach()}
+
+
+def sketches(tensor):
+    values = tensor.flatten().numpy()
+    bits = random_bits(SKETCH_SEED, values.size)
+    signs = (((bits >> np.uint64(k)) & np.uint64(1)) * 2.0 - 1 for k in range(SKETCHES))
+    return [values @ sign for sign in signs]
+
+
+def write_fixture(path, forward, inputs, seed):
+    exact = autograd(forward, inputs, torch.float64)
+    untiled = autograd(forward, inputs, inputs["x"].dtype)
+    lines = [f"tokens {len(inputs['x'])}", f"seed {seed}"]
+    for name, result in exact.items():
+        error = (untiled[name].double() - result).norm() / result.norm()
+        lines.append(" ".join([name, f"{error:.4e}", *(f"{s:.13e}" for s in sketches(result))]))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("\n".join(lines) + "\n")
+
+
+def make_fixture(spec):
+    inputs = draw_inputs(spec)
+    leave_out_kinks(spec, inputs)
+    path = HERE / "fixtures" / f"{spec['name']}.txt"
+    write_fixture(path, lambda tensors: layer(spec, tensors), inputs, SEED)
+
+
+if __name__ == "__main__":
+    for spec_path in sorted((HERE.parent / "specs").glob("*.lua")):
+        make_fixture(read_spec(spec_path))

@@ -1,0 +1,185 @@
+/* The planner stays within any budget, and every kind of schedule that it picks is right. */
+#include "support/bundle.h"
+#include "support/numbers.h"
+#include "support/report.h"
+#include "support/suites.h"
+#include "support/trial.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+static tilemlp_context *context;
+
+static int open_context(void **state) {
+  (void)state;
+  const tilemlp_config config = bundle_config(0);
+  return (int)bundle_create(&config, &context).code;
+}
+
+static int close_context(void **state) {
+  (void)state;
+  tilemlp_destroy(context);
+  return 0;
+}
+
+static tilemlp_plan_info plan_for(tilemlp_plan_options options, tilemlp_tile_kind kind,
+                                  int64_t value) {
+  options.tile = (tilemlp_tile_policy){kind, value};
+  tilemlp_plan *plan = NULL;
+  require_ok(tilemlp_plan_create(context, &options, &plan));
+  const tilemlp_plan_info info = describe_plan(plan);
+  tilemlp_plan_destroy(plan);
+  if (kind == TILEMLP_TILE_BUDGET && info.workspace_bytes > value) {
+    complain("%" PRId64 " tokens get %" PRId64 " bytes from a budget of %" PRId64, options.tokens,
+             info.workspace_bytes, value);
+  }
+  return info;
+}
+
+/* The bytes that the refusal of `budget` asks for. */
+static int64_t bytes_asked_for(tilemlp_plan_options options, int64_t budget) {
+  options.tile = (tilemlp_tile_policy){TILEMLP_TILE_BUDGET, budget};
+  tilemlp_plan *plan = NULL;
+  const tilemlp_status status = tilemlp_plan_create(context, &options, &plan);
+  assert_int_equal(status.code, TILEMLP_TOO_SMALL);
+  assert_null(plan);
+  assert_non_null(strstr(status.message, "budget"));
+  const char *needs = strstr(status.message, "needs ");
+  return needs ? strtoll(needs + strlen("needs "), NULL, 10) : 0;
+}
+
+/* The least budgets mean a step per token and per few units: too slow to run at every size. */
+static bool is_quick(const tilemlp_plan_info *info, int64_t tokens) {
+  return info->tiles * info->blocks <= 160 && tokens / info->forward_rows <= 40;
+}
+
+static void the_bytes_that_a_refusal_asks_for_are_just_enough(void **state) {
+  (void)state;
+  problem p = solved_problem(3, 12);
+  FOR_EACH_PATH(path) {
+    scenario s = usual_scenario(&p, TILEMLP_TILE_BUDGET, 0);
+    s.options.path = path;
+    const int64_t least = bytes_asked_for(s.options, 1);
+    assert_int_equal(bytes_asked_for(s.options, least - 1), least);
+    s.options.tile.value = least;
+    assert_int_equal(run_trial(&p, s).info.workspace_bytes, least);
+  }
+  problem_free(&p);
+}
+
+/* More tokens may tip the choice between two schedules, but not by much. */
+static void scratch_stops_growing_with_tokens(void **state) {
+  (void)state;
+  FOR_EACH_PATH(path) {
+    tilemlp_plan_options options = usual_scenario(usual_problem(), TILEMLP_TILE_AUTO, 0).options;
+    options.path = path;
+    options.tokens = INT64_C(1) << 26;
+    const int64_t bytes = plan_for(options, TILEMLP_TILE_AUTO, 0).workspace_bytes;
+    options.tokens *= 100;
+    assert_in_range(plan_for(options, TILEMLP_TILE_AUTO, 0).workspace_bytes, 1, bytes * 11 / 10);
+  }
+}
+
+/* Which sums are open, how they are kept, and which loop is outermost. */
+static int kind_of(const tilemlp_plan_info *info) {
+  return (info->tiles > 1) | (info->blocks > 1) << 1 | info->blocks_outer << 2 |
+         (info->sum_bytes == 1) << 3 | (info->sum_bytes == 4) << 4;
+}
+
+static void every_kind_of_schedule_that_a_budget_brings(void **state) {
+  (void)state;
+  problem tall = solved_problem(1100, 14); /* enough that one tile is not always the least */
+  const problem *p = &tall;
+  const int64_t blocks[] = {0, half_the_units(), p->intermediate};
+  FOR_EACH_PATH(path) {
+    bool seen[32] = {false};
+    bool carried = false;
+    for (int variation = 0; variation < 6; ++variation) {
+      scenario s = usual_scenario(p, TILEMLP_TILE_BUDGET, 0);
+      s.options.path = path;
+      s.options.block = blocks[variation % 3];
+      if (variation >= 3) s.options.dx = TILEMLP_FP32;
+      const int64_t ample = 4 * plan_for(s.options, TILEMLP_TILE_COUNT, 1).workspace_bytes;
+      for (int64_t bytes = bytes_asked_for(s.options, 1); bytes < ample; bytes += bytes / 16) {
+        const tilemlp_plan_info info = plan_for(s.options, TILEMLP_TILE_BUDGET, bytes);
+        if (seen[kind_of(&info)] || !is_quick(&info, p->tokens)) continue;
+        seen[kind_of(&info)] = true;
+        carried |= info.sum_bytes == 1;
+        s.options.tile.value = bytes;
+        run_trial(p, s);
+      }
+    }
+    assert_true(carried || p->layer->dtype == TILEMLP_FP32);
+  }
+  problem_free(&tall);
+}
+
+/* ---- The property test ------------------------------------------------------------------ */
+
+typedef struct dice {
+  uint64_t seed;
+  int64_t throws;
+} dice;
+
+static int64_t below(dice *d, int64_t end) {
+  return (int64_t)(random_bits(d->seed, d->throws++) % (uint64_t)end);
+}
+
+/* Every order of magnitude is as likely. */
+static int64_t between(dice *d, int64_t low, int64_t high) {
+  return (int64_t)((double)low * pow((double)high / (double)low, (double)below(d, 1001) / 1000));
+}
+
+static scenario random_scenario(dice *d, const problem *p, tilemlp_path path) {
+  const tilemlp_dtype types[] = {TILEMLP_NONE, TILEMLP_FP32, p->layer->dtype, p->layer->dtype};
+  scenario s = usual_scenario(p, TILEMLP_TILE_BUDGET, 0);
+  s.options.path = path;
+  for (int slot = 0; slot <= SLOT_X; ++slot) {
+    want(&s, p, slot, types[below(d, 4)]);
+    s.add[slot] = below(d, 2);
+  }
+  if (below(d, 2)) s.options.keep = 1 + below(d, 6 * p->tokens * p->intermediate);
+  if (below(d, 4) == 0) s.options.block = 8 * between(d, 1 + p->intermediate / 80, p->intermediate);
+  s.options.partial = below(d, 4) == 0;
+
+  const int64_t least = bytes_asked_for(s.options, 1);
+  int64_t bytes = between(d, least, 2 * plan_for(s.options, TILEMLP_TILE_COUNT, 1).workspace_bytes);
+  for (bytes = bytes < least ? least : bytes;; bytes += bytes / 16) {
+    const tilemlp_plan_info info = plan_for(s.options, TILEMLP_TILE_BUDGET, bytes);
+    if (is_quick(&info, p->tokens)) break;
+  }
+  s.options.tile.value = bytes;
+  return s;
+}
+
+static void random_tokens_budgets_and_options(void **state) {
+  (void)state;
+  const variant *layer = tested_layer();
+  const char *seed = getenv("TEST_SEED");
+  dice d = {.seed = (seed ? strtoull(seed, NULL, 10) : 0) + (uint64_t)layer->hidden};
+  const int problems = is_small_layer() ? 10 : 3;
+  for (int i = 0; i < problems; ++i) {
+    problem p = solved_problem(between(&d, 4, 1500), (uint64_t)below(&d, 1000000));
+    for (int round = 0; round < 3; ++round) {
+      FOR_EACH_PATH(path) {
+        const scenario s = random_scenario(&d, &p, path);
+        const tilemlp_plan_info info = run_trial(&p, s).info;
+        assert_in_range(info.workspace_bytes, 0, s.options.tile.value);
+        assert_in_range(info.saved_bytes, 0, s.options.keep > 0 ? s.options.keep : 0);
+      }
+    }
+    problem_free(&p);
+  }
+}
+
+int test_budgets(void) {
+  const struct CMUnitTest tests[] = {
+      TEST(the_bytes_that_a_refusal_asks_for_are_just_enough),
+      TEST(scratch_stops_growing_with_tokens),
+      TEST(every_kind_of_schedule_that_a_budget_brings),
+      TEST(random_tokens_budgets_and_options),
+  };
+  return cmocka_run_group_tests(tests, open_context, close_context);
+}

@@ -1,0 +1,90 @@
+/* Keeping G and U from forward to backward. */
+#include "support/report.h"
+#include "support/suites.h"
+#include "support/trial.h"
+
+#include <stdlib.h>
+
+/* Backward runs twice, as under retain_graph, so it must leave `saved` as it found it. */
+static tilemlp_plan_info run_backward_twice(const problem *p, scenario s) {
+  trial t = trial_open(p, s);
+  trial_forward(&t);
+  void *saved = buffer_read(&t.saved, "saved");
+  trial_backward(&t);
+  trial_reset(&t);
+  trial_backward(&t);
+  buffer_expect(&t.saved, saved, "saved");
+  trial_forward(&t); /* for y, which the reset has wiped */
+  trial_check(&t);
+  trial_close(&t);
+  free(saved);
+  return t.info;
+}
+
+static void keeps_none_part_or_all(void **state) {
+  (void)state;
+  const problem *p = usual_problem();
+  FOR_EACH_PATH(path) {
+    scenario s = usual_scenario(p, TILEMLP_TILE_ROWS, 200);
+    s.options.path = path;
+    const tilemlp_plan_info none = run_backward_twice(p, s);
+    assert_int_equal(none.saved_bytes, 0);
+    assert_int_equal(none.kept_rows, 0);
+
+    s.options.keep = TILEMLP_KEEP_ALL;
+    const tilemlp_plan_info all = run_backward_twice(p, s);
+    assert_int_equal(all.kept_rows, p->tokens);
+
+    /* The kept rows end inside the first tile, and then inside the second. */
+    for (int64_t tenths = 5; tenths <= 9; tenths += 4) {
+      s.options.keep = all.saved_bytes * tenths / 10;
+      s.options.block = tenths == 9 ? half_the_units() : 0;
+      const tilemlp_plan_info part = run_backward_twice(p, s);
+      assert_in_range(part.saved_bytes, 1, s.options.keep);
+      assert_in_range(part.kept_rows, 1, p->tokens - 1);
+    }
+  }
+}
+
+static void keeps_for_some_gradients(void **state) {
+  (void)state;
+  const problem *p = usual_problem();
+  const int slots[] = {SLOT_X, p->layer->tie_down ? TILEMLP_UP : TILEMLP_DOWN};
+  for (int i = 0; i < 2; ++i) {
+    scenario s = usual_scenario(p, TILEMLP_TILE_COUNT, 2);
+    s.options.keep = TILEMLP_KEEP_ALL;
+    want_all(&s, p, TILEMLP_NONE);
+    want(&s, p, slots[i], p->layer->dtype);
+    run_on_each_path(p, s);
+  }
+}
+
+/* dx depends on x only through G and U, so it is right without x if nothing is recomputed. */
+static void what_is_kept_is_not_recomputed(void **state) {
+  (void)state;
+  const problem *p = usual_problem();
+  scenario s = usual_scenario(p, TILEMLP_TILE_COUNT, 2);
+  s.options.keep = TILEMLP_KEEP_ALL;
+  want_all(&s, p, TILEMLP_NONE);
+  want(&s, p, SLOT_X, p->layer->dtype);
+  FOR_EACH_PATH(path) {
+    s.options.path = path;
+    trial t = trial_open(p, s);
+    buffer poisoned = buffer_new(t.inputs[SLOT_X].bytes, 0);
+    trial_forward(&t);
+    t.args.x = poisoned.data;
+    trial_backward(&t);
+    trial_check(&t);
+    trial_close(&t);
+    buffer_free(&poisoned);
+  }
+}
+
+int test_keep(void) {
+  const struct CMUnitTest tests[] = {
+      TEST(keeps_none_part_or_all),
+      TEST(keeps_for_some_gradients),
+      TEST(what_is_kept_is_not_recomputed),
+  };
+  return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,68 @@
+#include "support/compare.h"
+
+#include "support/numbers.h"
+#include "support/report.h"
+
+#include <float.h>
+#include <inttypes.h>
+#include <math.h>
+
+/* Errors have long tails: the worst among millions of elements is many times the typical one. */
+static const double element_allowance = 24;
+
+double usual_limit(tilemlp_dtype dtype) {
+  return dtype == TILEMLP_FP32 ? 1e-5 : 2 * unit_roundoff(dtype);
+}
+
+double root_mean_square(const double *values, int64_t count) {
+  double sum = 0;
+  for (int64_t i = 0; i < count; ++i) sum += values[i] * values[i];
+  return count ? sqrt(sum / (double)count) : 0;
+}
+
+deviation measure(const void *actual, tilemlp_dtype dtype, const double *expected, int64_t count) {
+  const double typical = root_mean_square(expected, count) + DBL_MIN;
+  deviation d = {0};
+  for (int64_t i = 0; i < count; ++i) {
+    const double off = fabs(load_element(actual, dtype, i) - expected[i]);
+    if (isnan(off)) return (deviation){NAN, NAN, i};
+    const double size = fabs(expected[i]) + typical;
+    if (off > d.worst * size) {
+      d.worst = off / size;
+      d.worst_index = i;
+    }
+    d.error += off * off;
+  }
+  if (count) d.error = sqrt(d.error / (double)count) / typical;
+  return d;
+}
+
+/* The box around the wrong elements tells an edge or a tile from a wrong formula. */
+static void complain_where(const char *name, const void *actual, tilemlp_dtype dtype,
+                           const double *expected, tilemlp_shape shape, double limit, deviation d) {
+  const double typical = root_mean_square(expected, shape.rows * shape.cols);
+  int64_t wrong = 0, top = -1, bottom = -1, left = -1, right = -1;
+  for (int64_t i = 0; i < shape.rows * shape.cols; ++i) {
+    const double off = fabs(load_element(actual, dtype, i) - expected[i]);
+    if (off <= element_allowance * limit * (fabs(expected[i]) + typical)) continue;
+    const int64_t col = i % shape.cols;
+    bottom = i / shape.cols;
+    if (wrong++ == 0) top = bottom;
+    if (left < 0 || col < left) left = col;
+    if (col > right) right = col;
+  }
+  complain("%s: error %.3g, limit %.3g; [%" PRId64 ",%" PRId64 "] is %g, not %g; %" PRId64
+           " of %" PRId64 "x%" PRId64 " far off, in [%" PRId64 "..%" PRId64 ",%" PRId64 "..%" PRId64
+           "]",
+           name, d.error, limit, d.worst_index / shape.cols, d.worst_index % shape.cols,
+           load_element(actual, dtype, d.worst_index), expected[d.worst_index], wrong, shape.rows,
+           shape.cols, top, bottom, left, right);
+}
+
+double expect_close(const char *name, const void *actual, tilemlp_dtype dtype,
+                    const double *expected, tilemlp_shape shape, double limit) {
+  const deviation d = measure(actual, dtype, expected, shape.rows * shape.cols);
+  const bool close = d.error <= limit && d.worst <= element_allowance * limit; /* NaN is not */
+  if (!close) complain_where(name, actual, dtype, expected, shape, limit, d);
+  return d.error;
+}

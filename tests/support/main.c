@@ -1,0 +1,45 @@
+/* Usage: PROGRAM [SUITE[/PREFIX]...], from the repository's root. */
+#include "support/report.h"
+#include "support/suites.h"
+
+#include <malloc.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const struct {
+  const char *name;
+  int (*run)(void);
+} suites[] = {
+    {"tiles", test_tiles},   {"gradients", test_gradients}, {"calls", test_calls},
+    {"keep", test_keep},     {"budgets", test_budgets},     {"refusals", test_refusals},
+    {"golden", test_golden}, {"huge", test_huge},
+};
+enum { SUITE_COUNT = sizeof suites / sizeof *suites };
+
+/* A prefix selects the suite's tests whose names start with it. */
+static int run_selection(char *name) {
+  char *prefix = strchr(name, '/');
+  char filter[128];
+  snprintf(filter, sizeof filter, "%s*", prefix ? prefix + 1 : "");
+  if (prefix) *prefix = '\0';
+  for (int i = 0; i < SUITE_COUNT; ++i) {
+    if (strcmp(name, suites[i].name) != 0) continue;
+    cmocka_set_test_filter(filter);
+    return suites[i].run();
+  }
+  give_up("there is no suite named %s", name);
+}
+
+int main(int argc, char **argv) {
+  setvbuf(stdout, NULL, _IOLBF, 0);
+#ifdef M_MMAP_THRESHOLD
+  /* Reuse large buffers: faulting fresh pages in would take a third of the time. */
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 1 << 30);
+#endif
+  int failures = 0;
+  for (int i = 1; i < argc; ++i) failures += run_selection(argv[i]);
+  for (int i = 0; argc == 1 && i < SUITE_COUNT; ++i) failures += suites[i].run();
+  return failures ? EXIT_FAILURE : EXIT_SUCCESS;
+}

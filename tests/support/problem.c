@@ -1,0 +1,203 @@
+#include "support/problem.h"
+
+#include "support/numbers.h"
+
+#include <cblas.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+const char *result_name(int slot) {
+  static const char *const names[SLOTS] = {"gate",      "up",      "gate_up",      "down",
+                                           "gate_bias", "up_bias", "gate_up_bias", "down_bias",
+                                           "dx",        "y"};
+  return names[slot];
+}
+
+/* ---- Where things are stored ------------------------------------------------------------ */
+
+/* The weight's slot, and the unit's position along that weight's output axis. */
+static place input_side(const problem *p, projection which, int64_t unit) {
+  const variant *layer = p->layer;
+  if (layer->layout == STACKED) return (place){TILEMLP_GATE_UP, which * p->intermediate + unit};
+  if (layer->layout == INTERLEAVED) return (place){TILEMLP_GATE_UP, 2 * unit + which};
+  const bool own_gate = which == GATE && !layer->ungated && !layer->tie_gate;
+  return (place){own_gate ? TILEMLP_GATE : TILEMLP_UP, unit};
+}
+
+static int bias_slot(int weight_slot) {
+  return weight_slot - TILEMLP_GATE + TILEMLP_GATE_BIAS;
+}
+
+static place element(const problem *p, int slot, int64_t out, int64_t in) {
+  const int64_t cols = p->shapes[slot].cols;
+  return (place){slot, p->layer->in_out ? in * cols + out : out * cols + in};
+}
+
+place weight_place(const problem *p, projection which, int64_t unit, int64_t feature) {
+  if (which == DOWN && !p->layer->tie_down) return element(p, TILEMLP_DOWN, feature, unit);
+  const place row = input_side(p, which == DOWN ? UP : which, unit);
+  return element(p, row.slot, row.index, feature);
+}
+
+static place bias_place(const problem *p, projection which, int64_t column) {
+  if (which == DOWN) return (place){TILEMLP_DOWN_BIAS, column};
+  const place row = input_side(p, which, column);
+  return (place){bias_slot(row.slot), row.index};
+}
+
+static void declare_linear(problem *p, int slot, int64_t out, int64_t in) {
+  p->shapes[slot] = p->layer->in_out ? (tilemlp_shape){in, out} : (tilemlp_shape){out, in};
+  if (p->layer->bias) p->shapes[bias_slot(slot)] = (tilemlp_shape){1, out};
+}
+
+/* ---- Inputs ----------------------------------------------------------------------------- */
+
+static double input_scale(const problem *p, int slot) {
+  if (slot >= PARAM_SLOTS) return 1;
+  if (slot >= TILEMLP_GATE_BIAS) return 0.25;
+  return 1 / sqrt((double)(slot == TILEMLP_DOWN ? p->intermediate : p->layer->hidden));
+}
+
+problem problem_draw(const variant *layer, int64_t tokens, int64_t intermediate, uint64_t seed) {
+  const int64_t units = intermediate ? intermediate : layer->intermediate;
+  problem p = {.layer = layer, .tokens = tokens, .intermediate = units};
+  const int64_t outputs = layer->layout == SEPARATE ? units : 2 * units;
+  declare_linear(&p, input_side(&p, GATE, 0).slot, outputs, layer->hidden);
+  declare_linear(&p, input_side(&p, UP, 0).slot, outputs, layer->hidden);
+  declare_linear(&p, TILEMLP_DOWN, layer->hidden, units);
+  if (layer->tie_down) p.shapes[TILEMLP_DOWN] = (tilemlp_shape){0, 0};
+  p.shapes[SLOT_X] = p.shapes[SLOT_Y] = (tilemlp_shape){tokens, layer->hidden};
+
+  for (int slot = 0; slot < SLOTS; ++slot) {
+    const int64_t count = slot_count(&p, slot);
+    const double scale = input_scale(&p, slot);
+    p.inputs[slot] = allocate(count, element_bytes(layer->dtype));
+    for (int64_t i = 0; i < count; ++i) {
+      store_element(p.inputs[slot], layer->dtype, i, random_value(seed * SLOTS + slot, i) * scale);
+    }
+  }
+  return p;
+}
+
+void problem_free(problem *p) {
+  for (int slot = 0; slot < SLOTS; ++slot) {
+    free(p->inputs[slot]);
+    free(p->expected[slot]);
+  }
+}
+
+/* ---- The reference ---------------------------------------------------------------------- */
+
+typedef struct matrix {
+  double *at;
+  int64_t rows, cols;
+} matrix;
+
+static matrix zeros(int64_t rows, int64_t cols) {
+  return (matrix){allocate(rows * cols, sizeof(double)), rows, cols};
+}
+
+/* out += left * right, each transposed where its flag says so. */
+static void add_product(matrix out, matrix left, bool left_t, matrix right, bool right_t) {
+  const int64_t depth = left_t ? left.rows : left.cols;
+  if (out.rows == 0 || depth == 0) return;
+  cblas_dgemm(CblasRowMajor, left_t ? CblasTrans : CblasNoTrans,
+              right_t ? CblasTrans : CblasNoTrans, (int)out.rows, (int)out.cols, (int)depth, 1,
+              left.at, (int)left.cols, right.at, (int)right.cols, 1, out.at, (int)out.cols);
+}
+
+static double input_at(const problem *p, place at) {
+  return load_element(p->inputs[at.slot], p->layer->dtype, at.index);
+}
+
+static matrix read_tokens(const problem *p, int slot) {
+  const matrix m = zeros(p->tokens, p->layer->hidden);
+  for (int64_t i = 0; i < m.rows * m.cols; ++i) m.at[i] = input_at(p, (place){slot, i});
+  return m;
+}
+
+/* Every weight is read as [unit, feature], whatever its storage. */
+static matrix read_weight(const problem *p, projection which) {
+  const matrix m = zeros(p->intermediate, p->layer->hidden);
+  for (int64_t unit = 0; unit < m.rows; ++unit) {
+    for (int64_t feature = 0; feature < m.cols; ++feature) {
+      m.at[unit * m.cols + feature] = input_at(p, weight_place(p, which, unit, feature));
+    }
+  }
+  return m;
+}
+
+static matrix linear(const problem *p, projection which, matrix in, matrix weight) {
+  const matrix out = zeros(p->tokens, which == DOWN ? weight.cols : weight.rows);
+  for (int64_t i = 0; p->layer->bias && i < out.rows * out.cols; ++i) {
+    out.at[i] = input_at(p, bias_place(p, which, i % out.cols));
+  }
+  add_product(out, in, false, weight, which != DOWN);
+  return out;
+}
+
+/* Adds to the gradients of the weight, of its bias and of `in`. Ties need no more than that. */
+static void linear_grad(problem *p, projection which, matrix in, matrix weight, matrix out_grad,
+                        matrix in_grad) {
+  const matrix grad = zeros(weight.rows, weight.cols);
+  add_product(grad, which == DOWN ? in : out_grad, true, which == DOWN ? out_grad : in, false);
+  for (int64_t unit = 0; unit < grad.rows; ++unit) {
+    for (int64_t feature = 0; feature < grad.cols; ++feature) {
+      const place at = weight_place(p, which, unit, feature);
+      p->expected[at.slot][at.index] += grad.at[unit * grad.cols + feature];
+    }
+  }
+  for (int64_t i = 0; p->layer->bias && i < out_grad.rows * out_grad.cols; ++i) {
+    const place at = bias_place(p, which, i % out_grad.cols);
+    p->expected[at.slot][at.index] += out_grad.at[i];
+  }
+  add_product(in_grad, out_grad, false, weight, which == DOWN);
+  free(grad.at);
+}
+
+/* Returns the activation, and replaces gate and up by its derivatives. */
+static matrix activate(problem *p, matrix gate, matrix up) {
+  const variant *layer = p->layer;
+  const int64_t row_bytes = layer->hidden * element_bytes(layer->dtype);
+  const matrix value = zeros(gate.rows, gate.cols);
+  for (int64_t i = 0; i < value.rows * value.cols; ++i) {
+    if (near_kink(layer, gate.at[i], up.at[i])) {
+      memset((char *)p->inputs[SLOT_Y] + i / value.cols * row_bytes, 0, (size_t)row_bytes);
+    }
+    const activation_result f = layer->activation(gate.at[i], layer->ungated ? 1 : up.at[i]);
+    value.at[i] = f.value;
+    gate.at[i] = f.by_gate;
+    up.at[i] = layer->ungated ? 0 : f.by_up;
+  }
+  return value;
+}
+
+void problem_solve(problem *p) {
+  for (int slot = 0; slot < SLOT_Y; ++slot) {
+    p->expected[slot] = allocate(slot_count(p, slot), sizeof(double));
+  }
+  const matrix x = read_tokens(p, SLOT_X);
+  const matrix weights[] = {read_weight(p, GATE), read_weight(p, UP), read_weight(p, DOWN)};
+  const matrix pre[] = {linear(p, GATE, x, weights[GATE]), linear(p, UP, x, weights[UP])};
+  const matrix value = activate(p, pre[GATE], pre[UP]);
+  const matrix y = linear(p, DOWN, value, weights[DOWN]);
+  p->expected[SLOT_Y] = y.at;
+
+  const matrix dy = read_tokens(p, SLOT_Y);
+  for (int64_t i = 0; p->layer->output_scale != 0 && i < y.rows * y.cols; ++i) {
+    y.at[i] *= p->layer->output_scale;
+    dy.at[i] *= p->layer->output_scale;
+  }
+  const matrix value_grad = zeros(value.rows, value.cols);
+  const matrix dx = {p->expected[SLOT_X], x.rows, x.cols};
+  linear_grad(p, DOWN, value, weights[DOWN], dy, value_grad);
+  for (projection which = GATE; which <= UP; ++which) {
+    for (int64_t i = 0; i < value.rows * value.cols; ++i) pre[which].at[i] *= value_grad.at[i];
+    linear_grad(p, which, x, weights[which], pre[which], dx);
+  }
+
+  const matrix done[] = {x,       weights[GATE], weights[UP], weights[DOWN], pre[GATE],
+                         pre[UP], value,         dy,          value_grad};
+  for (size_t i = 0; i < sizeof done / sizeof *done; ++i) free(done[i].at);
+}

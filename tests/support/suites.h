@@ -1,0 +1,14 @@
+/* Each file of tests is a suite, which returns how many of them failed. */
+#ifndef TESTS_SUITES_H
+#define TESTS_SUITES_H
+
+int test_tiles(void);
+int test_gradients(void);
+int test_calls(void);
+int test_keep(void);
+int test_budgets(void);
+int test_refusals(void);
+int test_huge(void);
+int test_golden(void);
+
+#endif

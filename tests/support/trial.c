@@ -1,0 +1,286 @@
+#include "support/trial.h"
+
+#include "support/bundle.h"
+#include "support/compare.h"
+#include "support/device.h"
+#include "support/numbers.h"
+#include "support/report.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* ---- The layer, problems and scenarios -------------------------------------------------- */
+
+const variant *tested_layer(void) {
+  const variant *layer = find_variant(bundle_name());
+  if (!layer) give_up("tests/support/variant.c does not describe %s", bundle_name());
+  return layer;
+}
+
+bool is_small_layer(void) {
+  return tested_layer()->hidden * tested_layer()->intermediate < 100000;
+}
+
+int64_t half_the_units(void) {
+  return tested_layer()->intermediate / 16 * 8;
+}
+
+void require_ok(tilemlp_status status) {
+  if (status.code == TILEMLP_OK && status.message[0] == '\0') return;
+  complain("status %d: %s", (int)status.code, status.message);
+  fail();
+}
+
+const char *why_not_fused(void) {
+  static char reason[256];
+  static bool asked;
+  if (!asked) {
+    const tilemlp_config config = bundle_config(0);
+    tilemlp_context *context = NULL;
+    tilemlp_context_info info = TILEMLP_INIT(tilemlp_context_info);
+    require_ok(bundle_create(&config, &context));
+    require_ok(tilemlp_context_describe(context, &info));
+    if (info.why_not_fused) snprintf(reason, sizeof reason, "%s", info.why_not_fused);
+    tilemlp_destroy(context);
+    asked = true;
+  }
+  return reason[0] ? reason : NULL;
+}
+
+problem solved_problem(int64_t tokens, uint64_t seed) {
+  problem p = problem_draw(tested_layer(), tokens, 0, seed);
+  problem_solve(&p);
+  return p;
+}
+
+const problem *usual_problem(void) {
+  static problem shared;
+  if (!shared.layer) shared = solved_problem(301, 1);
+  return &shared;
+}
+
+void want(scenario *s, const problem *p, int slot, tilemlp_dtype dtype) {
+  if (slot == SLOT_X) s->options.dx = dtype;
+  if (slot < PARAM_SLOTS && has_slot(p, slot)) s->options.grads[slot] = dtype;
+}
+
+void want_all(scenario *s, const problem *p, tilemlp_dtype dtype) {
+  for (int slot = 0; slot < SLOTS; ++slot) want(s, p, slot, dtype);
+}
+
+void add_all(scenario *s) {
+  for (int slot = 0; slot < SLOT_Y; ++slot) s->add[slot] = true;
+}
+
+scenario usual_scenario(const problem *p, tilemlp_tile_kind kind, int64_t value) {
+  scenario s = {.options = TILEMLP_INIT(tilemlp_plan_options)};
+  s.options.tokens = p->tokens;
+  s.options.tile = (tilemlp_tile_policy){kind, value};
+  s.options.keep = TILEMLP_KEEP_NONE;
+  want_all(&s, p, p->layer->dtype);
+  return s;
+}
+
+tilemlp_config problem_config(const problem *p) {
+  tilemlp_config config = TILEMLP_INIT(tilemlp_config);
+  config.dtype = p->layer->dtype;
+  if (p->intermediate != p->layer->intermediate) config.intermediate = p->intermediate;
+  for (int slot = 0; slot < PARAM_SLOTS; ++slot) config.shapes[slot] = p->shapes[slot];
+  return config;
+}
+
+tilemlp_plan_info describe_plan(const tilemlp_plan *plan) {
+  tilemlp_plan_info info = TILEMLP_INIT(tilemlp_plan_info);
+  require_ok(tilemlp_plan_describe(plan, &info));
+  return info;
+}
+
+/* ---- Trials ----------------------------------------------------------------------------- */
+
+static tilemlp_dtype output_dtype(const trial *t, int slot) {
+  const tilemlp_plan_options *options = &t->scenario.options;
+  if (slot == SLOT_Y) return options->partial ? TILEMLP_FP32 : t->problem->layer->dtype;
+  return slot == SLOT_X ? options->dx : options->grads[slot];
+}
+
+static void describe_trial(const trial *t) {
+  static const char *const paths[] = {"auto", "fused", "library"};
+  const scenario *s = &t->scenario;
+  const tilemlp_plan_info *info = &t->info;
+  char wanted[200] = "";
+  for (int slot = 0, length = 0; slot < SLOT_Y; ++slot) {
+    const tilemlp_dtype dtype = output_dtype(t, slot);
+    if (dtype == TILEMLP_NONE) continue;
+    length += snprintf(wanted + length, sizeof wanted - (size_t)length, " %s%s%s",
+                       s->add[slot] ? "+" : "", result_name(slot),
+                       dtype == t->problem->layer->dtype ? "" : ":32");
+  }
+  set_scene("%s T=%" PRId64 " I=%" PRId64 " forward_rows=%" PRId64 " rows=%" PRId64
+            " block=%" PRId64 "%s sum_bytes=%d kept=%" PRId64 " sms=%d%s wanted:%s",
+            paths[t->plan ? info->path : s->options.path], s->options.tokens,
+            t->problem->intermediate, info->forward_rows, info->rows, info->block,
+            info->blocks_outer ? " outer" : "", (int)info->sum_bytes, info->kept_rows,
+            (int)s->multiprocessors, s->options.partial ? " partial" : "", wanted);
+}
+
+/* As large as the gradient, so that losing either one shows. */
+static void *earlier_gradient(const problem *p, int slot, tilemlp_dtype dtype) {
+  const int64_t count = slot_count(p, slot);
+  const double typical = root_mean_square(p->expected[slot], count);
+  void *values = allocate(count, element_bytes(dtype));
+  for (int64_t i = 0; i < count; ++i) {
+    store_element(values, dtype, i, random_value(1000 + slot, i) * (typical > 0 ? typical : 1));
+  }
+  return values;
+}
+
+static buffer tensor_buffer(int64_t count, tilemlp_dtype dtype, bool shifted) {
+  return buffer_new(count * element_bytes(dtype), shifted ? element_bytes(dtype) : 0);
+}
+
+static void make_buffers(trial *t) {
+  const problem *p = t->problem;
+  const scenario *s = &t->scenario;
+  for (int slot = 0; slot < SLOTS; ++slot) {
+    if (!has_slot(p, slot)) continue;
+    t->inputs[slot] = tensor_buffer(slot_count(p, slot), p->layer->dtype, s->shift_in[slot]);
+    device_upload(t->inputs[slot].data, p->inputs[slot], t->inputs[slot].bytes);
+    const tilemlp_dtype dtype = output_dtype(t, slot);
+    if (dtype == TILEMLP_NONE) continue;
+    t->outputs[slot] = tensor_buffer(slot_count(p, slot), dtype, s->shift_out[slot]);
+    if (s->add[slot]) t->before[slot] = earlier_gradient(p, slot, dtype);
+  }
+  t->workspace = buffer_new(t->info.workspace_bytes, s->scratch_offset);
+  t->saved = buffer_new(t->info.saved_bytes, s->scratch_offset);
+}
+
+static tilemlp_args make_args(const trial *t) {
+  tilemlp_args args = TILEMLP_INIT(tilemlp_args);
+  args.x = t->inputs[SLOT_X].data;
+  args.dy = t->inputs[SLOT_Y].data;
+  args.y = t->outputs[SLOT_Y].data;
+  args.dx = t->outputs[SLOT_X].data;
+  args.add_dx = t->before[SLOT_X] != NULL;
+  for (int slot = 0; slot < PARAM_SLOTS; ++slot) {
+    args.weights[slot] = t->inputs[slot].data;
+    args.grads[slot] = t->outputs[slot].data;
+    args.add_grads[slot] = t->before[slot] != NULL;
+  }
+  args.workspace = t->workspace.data;
+  args.workspace_bytes = t->workspace.bytes;
+  args.saved = t->saved.bytes ? t->saved.data : NULL;
+  args.saved_bytes = t->saved.bytes;
+  args.stream = device_stream();
+  return args;
+}
+
+trial trial_open(const problem *p, scenario s) {
+  trial t = {.problem = p, .scenario = s};
+  describe_trial(&t);
+  tilemlp_config config = problem_config(p);
+  config.multiprocessors = s.multiprocessors;
+  config.tf32 = s.tf32;
+  require_ok(bundle_create(&config, &t.context));
+  require_ok(tilemlp_plan_create(t.context, &s.options, &t.plan));
+  t.info = describe_plan(t.plan);
+  describe_trial(&t);
+  if (s.options.path != TILEMLP_PATH_AUTO && t.info.path != s.options.path) {
+    complain("the plan is not on the path that was forced");
+  }
+  make_buffers(&t);
+  t.args = make_args(&t);
+  trial_reset(&t);
+  return t;
+}
+
+void trial_close(trial *t) {
+  for (int slot = 0; slot < SLOTS; ++slot) {
+    buffer_free(&t->inputs[slot]);
+    buffer_free(&t->outputs[slot]);
+    free(t->before[slot]);
+    t->before[slot] = NULL;
+  }
+  buffer_free(&t->workspace);
+  buffer_free(&t->saved);
+  tilemlp_plan_destroy(t->plan);
+  tilemlp_destroy(t->context);
+}
+
+void trial_reset(trial *t) {
+  for (int slot = 0; slot < SLOTS; ++slot) {
+    const buffer *out = &t->outputs[slot];
+    if (t->before[slot]) {
+      device_upload(out->data, t->before[slot], out->bytes);
+    } else if (out->data) {
+      device_fill(out->data, POISON, out->bytes);
+    }
+  }
+}
+
+void trial_forward(trial *t) {
+  device_fill(t->args.workspace, POISON, t->args.workspace_bytes);
+  require_ok(tilemlp_forward(t->plan, &t->args));
+}
+
+void trial_backward(trial *t) {
+  device_fill(t->args.workspace, POISON, t->args.workspace_bytes);
+  require_ok(tilemlp_backward(t->plan, &t->args));
+}
+
+static double result_limit(const trial *t, int slot) {
+  if (t->problem->tokens == 0) return 0;
+  /* A plain sum of dy, which no 16-bit intermediate stands in the way of. */
+  if (slot == TILEMLP_DOWN_BIAS) return usual_limit(output_dtype(t, slot));
+  /* TF32 has the fraction of fp16, and cuBLAS may truncate to it. */
+  if (t->scenario.tf32) return 2 * usual_limit(TILEMLP_FP16);
+  return usual_limit(t->problem->layer->dtype);
+}
+
+static void check_result(trial *t, int slot) {
+  const problem *p = t->problem;
+  const tilemlp_dtype dtype = output_dtype(t, slot);
+  double *total = NULL;
+  if (t->before[slot]) {
+    total = allocate(slot_count(p, slot), sizeof *total);
+    for (int64_t i = 0; i < slot_count(p, slot); ++i) {
+      total[i] = load_element(t->before[slot], dtype, i) + p->expected[slot][i];
+    }
+  }
+  void *actual = buffer_read(&t->outputs[slot], result_name(slot));
+  t->errors[slot] =
+      expect_close(result_name(slot), actual, dtype, total ? total : p->expected[slot],
+                   p->shapes[slot], result_limit(t, slot));
+  free(actual);
+  free(total);
+}
+
+void trial_check(trial *t) {
+  describe_trial(t);
+  for (int slot = SLOTS - 1; slot >= 0; --slot) {
+    if (t->outputs[slot].data) check_result(t, slot);
+    if (t->inputs[slot].data) {
+      char name[64];
+      snprintf(name, sizeof name, "the input shaped like %s", result_name(slot));
+      buffer_expect(&t->inputs[slot], t->problem->inputs[slot], name);
+    }
+  }
+  if (t->workspace.data) free(buffer_read(&t->workspace, "the workspace"));
+  free(buffer_read(&t->saved, "saved"));
+}
+
+trial run_trial(const problem *p, scenario s) {
+  trial t = trial_open(p, s);
+  trial_forward(&t);
+  trial_backward(&t);
+  trial_check(&t);
+  trial_close(&t);
+  return t;
+}
+
+void run_on_each_path(const problem *p, scenario s) {
+  FOR_EACH_PATH(path) {
+    s.options.path = path;
+    run_trial(p, s);
+  }
+}
