@@ -14,8 +14,12 @@ static void print_label(const char *label) {
 static void print_bytes(double bytes) {
   static const char *const units[] = {"KiB", "MiB", "GiB"};
   int unit = 0;
-  for (bytes /= 1024; bytes >= 1024 && unit < 2; bytes /= 1024) unit++;
-  printf("%.*f %s", bytes < 10 ? 2 : 1, bytes, units[unit]);
+  double amount = bytes / 1024;
+  while (amount >= 1024 && unit < 2) {
+    amount /= 1024;
+    unit++;
+  }
+  printf("%.*f %s", amount < 10 ? 2 : 1, amount, units[unit]);
 }
 
 static void print_plan(const tilemlp_context_info *layer, const tilemlp_plan_info *plan,
