@@ -1,0 +1,107 @@
+"""The command line. PyTorch is imported only after the builds have started: both take seconds."""
+
+import argparse
+import shutil
+import sys
+from pathlib import Path
+
+from bench import bundles, report, shapes
+from bench.policy import Policy
+from bench.results import Run
+
+SUITES_HELP = """headline: every peer, on three shapes; tenfold: ours at ten times the tokens;
+cliffs: ours in a tiled peer's scratch, on twelve other sizes; tune: ours beside the bare products;
+cpu: fp32 beside its sgemm calls (default: the first three, or cpu without a GPU)"""
+
+SKIP_HELP = """compile, deepspeed, checkpoint, patch: those contenders; curve: the budgets that only
+the chart needs; check: the reference, to time an unfinished kernel"""
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(prog="python -m bench")
+    commands = top.add_subparsers(dest="command", required=True)
+    results = bundles.FOLDER / "results.json"
+
+    generate = commands.add_parser("generate", help="write the bundles to out/bench (needs Lua)")
+    generate.add_argument("--target", choices=list(shapes.BY_TARGET), help="default: both")
+
+    add = commands.add_parser("run", help="build the bundles, check and time them").add_argument
+    add("--suites", nargs="+", choices=list(shapes.SUITE_CASES), help=SUITES_HELP)
+    add("--shapes", nargs="+", choices=sorted(set().union(*shapes.BY_TARGET.values())))
+    add("--tokens", nargs="+", type=int, help="instead of the suites' own counts")
+    parts = ["compile", "deepspeed", "checkpoint", "patch", "curve", "check"]
+    add("--skip", nargs="+", choices=parts, default=[], help=SKIP_HELP)
+    add("--rounds", type=int, default=7)
+    add("--libraries", nargs="+", type=Path, default=[], help="tune: bundle folders or .so files")
+    add("--policies", nargs="+", default=["auto"], help="tune: as budget=1GiB or rows=N,block=N")
+    add("--profile", action="store_true", help="also list the time of each kernel")
+    add("--prebuilt", action="store_true", help="use the libraries as they are, without make")
+    add("--out", type=Path, default=results, help="the results, as JSON")
+    add("--chart", type=Path, help="also draw the headline suite, if it ran, to this SVG file")
+
+    show = commands.add_parser("report", help="print the tables of saved results")
+    show.add_argument("results", nargs="?", type=Path, default=results)
+    show.add_argument("--chart", type=Path, help="also draw the headline suite to this SVG file")
+    return top
+
+
+def draw_chart(results: Path, path: Path) -> None:
+    from bench import chart
+
+    chart.draw(Run.load(results), path)
+
+
+def select_cases(options: argparse.Namespace) -> list[tuple[str, shapes.Shape, int]]:
+    cases = (
+        (suite, shape, count)
+        for suite in options.suites
+        if not (suite == "tune" and options.libraries)
+        for shape, tokens in shapes.SUITE_CASES[suite]
+        if not options.shapes or shape.name in options.shapes
+        for count in options.tokens or [tokens]
+    )
+    return list(dict.fromkeys(cases))
+
+
+def run(options: argparse.Namespace) -> bool:
+    if min(options.rounds, *options.tokens or [1]) < 1:
+        raise ValueError("--rounds and --tokens must be 1 or more")
+    options.policies = {text: Policy.parse(text) for text in options.policies}
+    usual = ["headline", "tenfold", "cliffs"] if shutil.which("nvidia-smi") else ["cpu"]
+    options.suites = options.suites or (["tune"] if options.libraries else usual)
+    cases = select_cases(options)
+    if not cases and not options.libraries:
+        raise ValueError("none of those shapes is in those suites")
+    folders = [bundles.folder_of(shapes.target_of(suite), shape.name) for suite, shape, _ in cases]
+    libraries = bundles.start_builds(folders + options.libraries, options.prebuilt)
+
+    from bench import runner
+
+    passed = runner.run(options, cases, libraries)
+    if options.chart and "headline" in options.suites:
+        draw_chart(options.out, options.chart)
+    return passed
+
+
+def main() -> int:
+    options = parser().parse_args()
+    if options.command == "generate":
+        for target in [options.target] if options.target else shapes.BY_TARGET:
+            bundles.generate(target)
+    elif options.command == "report":
+        saved = Run.load(options.results)
+        for heat in saved.heats:
+            print(f"{heat.suite}: {heat.title}\n{report.heat_table(heat)}")
+        print(report.goal_table(saved))
+        if options.chart:
+            draw_chart(options.results, options.chart)
+    elif not run(options):
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except (ValueError, OSError) as error:
+        sys.exit(f"bench: {error}")

@@ -1,0 +1,65 @@
+"""The floor: a tiled step's products (11 if gated) on the vendor's BLAS, and nothing else."""
+
+import ctypes
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from bench.contender import Contender
+from bench.problem import Problem
+from bench.results import Measurement
+
+ROWS = 8192
+
+Multiply = Callable[[Tensor, Tensor, Tensor], object]  # left, right, out
+
+
+def torch_multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
+    torch.mm(left, right, out=out)
+
+
+def sgemm_of(library: ctypes.CDLL) -> Multiply:
+    """The very sgemm that a cpu bundle links to; PyTorch has another."""
+    row_major, plain, transposed = 101, 111, 112
+    integer, scalar, pointer = ctypes.c_int, ctypes.c_float, ctypes.c_void_p
+    sgemm = library["cblas_sgemm"]
+    sgemm.restype = None
+    sgemm.argtypes = [*[integer] * 6, scalar, *[pointer, integer] * 2, scalar, pointer, integer]
+
+    def multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
+        orders = [plain if matrix.stride(1) == 1 else transposed for matrix in (left, right)]
+        a, b, c = ((matrix.data_ptr(), max(matrix.stride())) for matrix in (left, right, out))
+        sgemm(row_major, *orders, *out.shape, left.shape[1], 1, *a, *b, 0, *c)
+
+    return multiply
+
+
+class Floor(Contender):
+    def __init__(self, problem: Problem, multiply: Multiply = torch_multiply) -> None:
+        self.problem, self.multiply = problem, multiply
+        weights = {name: weight.detach() for name, weight in problem.layer.named_parameters()}
+        names = [name for name in ("gate_proj.weight", "up_proj.weight") if name in weights]
+        down, outputs = weights["down_proj.weight"], problem.outputs
+        buffers = down.new_empty(len(names) + 1, min(ROWS, problem.tokens), down.shape[1])
+
+        # Each projection stands in for its own gradient, and the last for the activation.
+        forward, backward = [], []
+        tensors = (problem.x, problem.dy, outputs["y"], outputs["dx"])
+        for x, dy, y, dx in zip(*(tensor.split(ROWS) for tensor in tensors), strict=True):
+            *pres, value_grad = buffers[:, : len(x)]
+            pairs = list(zip(names, pres, strict=True))
+            project = [(x, weights[name].T, pre) for name, pre in pairs]
+            forward += [*project, (pres[-1], down.T, y)]
+            backward += [*project, (dy, down, value_grad)]
+            backward += [(pre, weights[name], dx) for name, pre in pairs]
+            backward += [(pre.T, x, outputs[name]) for name, pre in pairs]
+            backward += [(dy.T, pres[-1], outputs["down_proj.weight"])]
+        self.products = forward + backward
+
+    def step(self) -> None:
+        for product in self.products:
+            self.multiply(*product)
+
+    def admit(self, record: Measurement) -> None:
+        self.step()

@@ -1,0 +1,81 @@
+"""The tables."""
+
+from bench.goals import ERROR_RATIO, Goal, goals_of
+from bench.results import FLOOR, MIB, Heat, Measurement, Run
+
+
+def cell(value: float | None, width: int, digits: int) -> str:
+    return f"{'-':>{width}}" if value is None else f"{value:{width}.{digits}f}"
+
+
+def mebibytes(size: float | None) -> float | None:
+    return None if size is None else size / MIB
+
+
+def entry_line(entry: Measurement, floor_ms: float | None) -> str:
+    if entry.ms is None:
+        return f" failed: {entry.failure.splitlines()[0][:100]}"
+    spread = 100 * (max(entry.rounds_ms) - min(entry.rounds_ms)) / entry.ms
+    return (
+        cell(entry.ms, 9, 2)
+        + cell(spread, 8, 0)
+        + cell(entry.ms / floor_ms if floor_ms else None, 7, 3)
+        + cell(mebibytes(entry.scratch), 8, 1)
+        + cell(entry.error_ratio, 6, 2)
+        + f" {entry.plan}".rstrip()
+    )
+
+
+def heat_table(heat: Heat) -> str:
+    """`error` is the worst result's, as a multiple of the untiled layer's."""
+    width = max(map(len, heat.entries), default=0)
+    floor_ms = heat.entries.get(FLOOR, Measurement()).ms
+    lines = [f"  {'':{width}}       ms spread% /floor     MiB error"]
+    for name, entry in heat.entries.items():
+        lines.append(f"  {name:{width}}{entry_line(entry, floor_ms)}")
+        lines += [f"      {ms:8.3f} ms {calls:5}x {key[:110]}" for key, calls, ms in entry.kernels]
+    return "\n".join(lines)
+
+
+def goal_line(heat: Heat, goal: Goal) -> str:
+    """Empty if the goal's contenders were not entered."""
+    ours, rival = heat.entries.get(goal.ours), heat.entries.get(goal.rival)
+    if ours is None or rival is None:
+        return ""
+    versus = f"{goal.ours} / {goal.rival}"
+    if ours.ms is None or rival.ms is None:
+        return f"  FAILED {versus}"
+    limit = goal.scratch_bytes
+    if goal.scratch_share and rival.scratch is not None:
+        limit = goal.scratch_share * rival.scratch
+    speedup = rival.ms / ours.ms
+    fits = limit is None or (ours.scratch is not None and ours.scratch <= limit)
+    if goal.speedup < 1:
+        ratio = f"time  {1 / speedup:5.3f} <= {1 / goal.speedup:4.2f}"
+    else:
+        ratio = f"speed {speedup:5.3f} >= {goal.speedup:4.2f}"
+    scratch = cell(mebibytes(ours.scratch), 7, 1) + " <=" + cell(mebibytes(limit), 7, 1)
+    verdict = "met   " if speedup >= goal.speedup and fits else "MISSED"
+    return f"  {verdict} {ratio} {scratch} MiB  {versus}"
+
+
+def error_line(run: Run) -> str:
+    ratios = [
+        (entry.error_ratio, f"{name}; {heat.title}")
+        for heat in run.heats
+        for name, entry in heat.entries.items()
+        if heat.suite != "cpu" and entry.error_ratio and (entry.plan or name.startswith("ours"))
+    ]
+    if not ratios:
+        return ""
+    worst, where = max(ratios)
+    verdict = "met" if worst <= ERROR_RATIO else "MISSED"
+    return f"{verdict}: our worst error is {worst:.2f} <= {ERROR_RATIO} times untiled ({where})"
+
+
+def goal_table(run: Run) -> str:
+    lines = []
+    for heat in run.heats:
+        if goals := [line for goal in goals_of(heat) if (line := goal_line(heat, goal))]:
+            lines += [f"{heat.suite}: {heat.title}", *goals]
+    return "\n" + "\n".join(filter(None, [*lines, error_line(run)]))

@@ -1,0 +1,19 @@
+# make bench           ours beside its peers and the bare products; without a GPU, the cpu suite
+# make bench-generate  only write the bundles, to out/bench; this is the half that needs Lua
+# make bench-run       only build and measure them; BENCH takes the flags of `python -m bench run`
+
+BENCH ?= --chart docs/time-against-scratch.svg
+
+NEEDS_bench-run = python:torch=torch python:numpy=numpy python:matplotlib=matplotlib \
+  python:lupa=lupa python:transformers=transformers python:liger_kernel=liger-kernel==0.8.2 \
+  python:deepspeed=deepspeed==0.19.6
+NEEDS_bench = $(NEEDS_bench-run)
+
+.PHONY: bench bench-generate bench-run
+bench: bench-generate bench-run
+
+bench-generate:
+	@$(PYTHON) -m bench generate
+
+bench-run:
+	@$(PYTHON) -m bench run $(BENCH)
