@@ -32,9 +32,14 @@ local function has_nvcc()
   return (system.capture({ "sh", "-c", test }))
 end
 
+--- An existing bundle keeps its target, so that remaking or checking it needs no GPU.
+---@param arguments tilemlp.Arguments
 ---@return "cpu"|"cuda"
-local function default_target()
-  if os.getenv("CUDA_VISIBLE_DEVICES") == "" then
+local function choose_target(arguments)
+  local chosen = arguments.target or (arguments.output and folder.manifest(arguments.output).target)
+  if chosen then
+    return chosen
+  elseif os.getenv("CUDA_VISIBLE_DEVICES") == "" then
     return "cpu"
   end
   local listed, devices = system.capture({ "nvidia-smi", "-L" })
@@ -75,10 +80,8 @@ local function write_bundle(changes, path, arguments)
 end
 
 function commands.generate(arguments)
-  local spec = input.spec(arguments.spec, arguments.set)
-  local target = arguments.target
-    or (arguments.output and folder.manifest(arguments.output).target)
-    or default_target()
+  local spec = input.spec(arguments)
+  local target = choose_target(arguments)
   local path = arguments.output or "out/" .. spec.name .. "-" .. target
   local changes = plan_changes(spec, target, path, arguments)
   if #changes == 0 then
@@ -96,8 +99,8 @@ function commands.generate(arguments)
 end
 
 function commands.run(arguments)
-  local spec = input.spec(arguments.spec, arguments.set)
-  local target = arguments.target or default_target()
+  local spec = input.spec(arguments)
+  local target = choose_target(arguments)
   if target == "cuda" and not has_nvcc() then
     system.fail("--target cuda needs nvcc: put it on PATH, or set CUDA_HOME")
   elseif target == "cpu" and arguments.path == "fused" then
@@ -158,7 +161,7 @@ local function to_json(value, order)
 end
 
 function commands.explain(arguments)
-  local spec = input.spec(arguments.spec, arguments.set)
+  local spec = input.spec(arguments)
   local program = tilemlp.program(spec)
   if not arguments.json then
     io.write(write_spec(spec), "\n", explain.program(program))
@@ -172,6 +175,14 @@ function commands.explain(arguments)
   document.program = { params = program.params, views = program.views, steps = program.steps }
   order[#order + 1] = "program"
   print(to_json(document, order))
+end
+
+function commands.import(arguments)
+  local spec, notes = input.config(arguments)
+  for _, note in ipairs(notes) do
+    print("-- " .. note)
+  end
+  io.write(write_spec(spec))
 end
 
 return commands

@@ -1,19 +1,103 @@
--- Reads what the command line calls SPEC.
+-- Reads what the command line calls SPEC: a Lua spec, a config.json, a model's folder, or the
+-- name of a shipped spec.
+local import = require("tilemlp.import.config")
+local json = require("dkjson")
 local system = require("tilemlp.cli.system")
+local text = require("tilemlp.text")
 local tilemlp = require("tilemlp")
 
 local input = {}
 
----@param path string
----@param settings string[]
----@return tilemlp.Spec
-function input.spec(path, settings)
-  local source, problem = system.read(path, 2 ^ 20)
-  local spec
-  if source then
-    spec, problem = tilemlp.load(source, { origin = path, set = settings })
+local MAX_CONFIG_BYTES = 2 * 1024 * 1024
+
+---@param arguments tilemlp.Arguments
+---@return string path
+---@return string source
+local function read_source(arguments)
+  local path = arguments.spec
+  local shipped = arguments.root .. "/specs/" .. path .. ".lua"
+  if path ~= "" and system.is_folder(path) then
+    path = path:gsub("/*$", "", 1) .. "/config.json"
+  elseif path:find("^[%w_]+$") and not system.exists(path) and system.read(shipped) then
+    path = shipped
   end
-  return spec or system.fail(problem)
+  local source, problem = system.read(path, MAX_CONFIG_BYTES + 1)
+  return path, source or system.fail(problem)
+end
+
+---@param path string
+---@param source string
+---@return boolean
+local function is_config(path, source)
+  return path:lower():find("%.json$") ~= nil or text.normalize(source):find('^%s*{%s*"') ~= nil
+end
+
+---@param path string
+---@param source string
+---@return table
+local function decode(path, source)
+  if #source > MAX_CONFIG_BYTES then
+    system.fail(path .. ": is larger than 2 MiB, the limit for a config")
+  elseif source:find("^version https://git%-lfs") then
+    system.fail(path .. ": is a Git LFS pointer, not the config; run git lfs pull")
+  end
+  -- Python writes these where JSON has no word for them. No MLP depends on one.
+  source = text.normalize(source):gsub("%-?%f[%w]Infinity%f[%W]", "null"):gsub("%f[%w]NaN", "null")
+  local ok, document, position, problem = pcall(json.decode, source)
+  if not ok then
+    problem = "nested too deeply"
+  elseif not problem and source:find("%S", position) then
+    problem = "more text follows the object"
+  elseif not problem and (type(document) ~= "table" or document[1] ~= nil) then
+    problem = "expected an object"
+  end
+  if problem then
+    system.fail(path .. ": not a JSON config: " .. text.printable(problem, 200))
+  end
+  return document --[[@as table]]
+end
+
+---@param source string|table
+---@param path string
+---@param arguments tilemlp.Arguments
+---@return tilemlp.Spec
+local function check(source, path, arguments)
+  local spec, mistakes = tilemlp.load(source, { origin = path, set = arguments.set })
+  return spec or system.fail(mistakes)
+end
+
+---@param path string
+---@param source string
+---@param arguments tilemlp.Arguments
+---@return tilemlp.Spec
+---@return string[] notes
+local function from_config(path, source, arguments)
+  local given, remarks = import(decode(path, source))
+  given = given or system.fail(path .. ": " .. table.concat(remarks, "\n" .. path .. ": "))
+  return check(given, path, arguments), remarks
+end
+
+---@param arguments tilemlp.Arguments
+---@return tilemlp.Spec
+---@return string[] notes
+function input.config(arguments)
+  local path, source = read_source(arguments)
+  return from_config(path, source, arguments)
+end
+
+--- Notes on how a config was read go to standard error.
+---@param arguments tilemlp.Arguments
+---@return tilemlp.Spec
+function input.spec(arguments)
+  local path, source = read_source(arguments)
+  if not is_config(path, source) then
+    return check(source, path, arguments)
+  end
+  local spec, notes = from_config(path, source, arguments)
+  for _, note in ipairs(notes) do
+    io.stderr:write("note: ", note, "\n")
+  end
+  return spec
 end
 
 return input

@@ -7,11 +7,17 @@ local values = require("tilemlp.spec.values")
 
 local EXAMPLES = [[
 Examples:
-   tilemlp run models/Llama-3.2-1B                  check and time a model's MLP
+   tilemlp run smollm2_135m                         check and time a shipped spec
+   tilemlp run models/Llama-3.2-1B --tokens 512     likewise, a model's MLP
    tilemlp import models/Llama-3.2-1B > mlp.lua     start a spec from its config.json
    tilemlp explain mlp.lua --set tile.rows=512      show the spec and its program
    tilemlp generate mlp.lua -o vendor/mlp           write a bundle; make -C vendor/mlp builds it
    tilemlp generate mlp.lua -o vendor/mlp --check   fail if that bundle is stale]]
+
+local INPUTS = {
+  SPEC = "A Lua spec, a config.json, a model's folder, or a shipped spec's name.",
+  CONFIG = "A config.json, or the model's folder.",
+}
 
 --- The lines of EXAMPLES that use `command`.
 ---@param command string
@@ -54,9 +60,9 @@ local function new_parser()
     os.exit(0)
   end)
 
-  local function add_command(name, summary)
+  local function add_command(name, summary, what)
     local command = parser:command(name, summary, examples_of(name))
-    command:argument("spec", "A Lua spec, a config.json, or a model's folder."):argname("SPEC")
+    command:argument("spec", INPUTS[what or "SPEC"]):argname(what or "SPEC")
     command
       :option("--set", "Override a key, as in tile.rows=512. May be repeated.")
       :argname("KEY=VALUE")
@@ -94,7 +100,7 @@ local function new_parser()
   local explain = add_command("explain", "Show the spec with its defaults, and its program.")
   explain:flag("--json", "Print JSON.")
 
-  add_command("import", "Print the Lua spec for a Hugging Face config.json.")
+  add_command("import", "Print the Lua spec for a Hugging Face config.json.", "CONFIG")
   return parser
 end
 

@@ -113,6 +113,35 @@ local function noun(node, dialect)
   return node.name or NOUNS[node.op] or node.op .. (dialect.suffix or "")
 end
 
+--- Minus `node`, if that is written without a sign.
+---@param node tilemlp.Node
+---@return tilemlp.Node?
+local function without_sign(node)
+  if node.op == "neg" then
+    return node[1]
+  elseif node.value then
+    return node.value < 0 and { op = "constant", value = -node.value } or nil
+  end
+  local coefficient = node.op == "mul" and node[1].value and without_sign(node[1])
+  return coefficient and { op = "mul", coefficient, node[2] } or nil
+end
+
+--- Brings back the subtractions and negations that a simplified graph holds as products.
+---@param node tilemlp.Node
+---@return tilemlp.Node
+local function with_minus_signs(node)
+  if node.op == "mul" and node[1].value == -1 then
+    return { op = "neg", node[2] }
+  end
+  for i = node.op == "add" and 2 or 0, 1, -1 do
+    local subtrahend = without_sign(node[i])
+    if subtrahend then
+      return { op = "sub", name = node.name, node[3 - i], subtrahend }
+    end
+  end
+  return node
+end
+
 --- A copy of the graph under `roots` with exactly the operations to print.
 ---@param roots tilemlp.Node[]
 ---@param dialect tilemlp.Dialect
@@ -122,27 +151,14 @@ local function spell_out(roots, dialect)
   local function copy(node)
     if dialect.expand and node.body then
       return copy(node.body)
-    elseif copies[node] then
-      return copies[node]
-    end
-    local new = { op = node.op, value = node.value, name = node.name }
-    for i, operand in ipairs(node) do
-      new[i] = copy(operand)
-    end
-    local a, b = new[1], new[2]
-    if dialect.simplified and new.op == "mul" and a.value == -1 then
-      new = { op = "neg", b }
-    elseif dialect.simplified and new.op == "add" then
-      if a.op == "neg" then
-        new = { op = "sub", name = new.name, b, a[1] }
-      elseif b.op == "neg" then
-        new = { op = "sub", name = new.name, a, b[1] }
-      elseif b.value and b.value < 0 then
-        new = { op = "sub", name = new.name, a, { op = "constant", value = -b.value } }
+    elseif not copies[node] then
+      local new = { op = node.op, value = node.value, name = node.name }
+      for i, operand in ipairs(node) do
+        new[i] = copy(operand)
       end
+      copies[node] = dialect.simplified and with_minus_signs(new) or new
     end
-    copies[node] = new
-    return new
+    return copies[node]
   end
   local result = {}
   for i, root in ipairs(roots) do

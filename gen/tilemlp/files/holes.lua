@@ -6,20 +6,6 @@ local write_spec = require("tilemlp.spec.write")
 
 local COLUMNS = 100
 
---- `head{fields}tail`, broken into lines as clang-format would.
----@param head string
----@param fields string[]
----@param tail string
----@return string[]
-local function braced(head, fields, tail)
-  local lines = { head .. "{" }
-  for i, field in ipairs(fields) do
-    lines[i + 1] = "    " .. field .. ","
-  end
-  lines[#lines + 1] = "}" .. tail
-  return lines
-end
-
 ---@param lines string[]
 ---@param more string[]
 local function append(lines, more)
@@ -59,7 +45,11 @@ local function step_lines(program)
     fields[#fields + 1] = step.bias and ".bias = &" .. step.bias
     fields[#fields + 1] = step.bias_scale and ".bias_scale = " .. text.c_float(step.bias_scale)
     lines[#lines + 1] = "/* " .. explain.step(step, program) .. " */"
-    append(lines, braced("", fields, ","))
+    lines[#lines + 1] = "{"
+    for _, field in ipairs(fields) do
+      lines[#lines + 1] = "    " .. field .. ","
+    end
+    lines[#lines + 1] = "},"
   end
   return lines
 end
@@ -198,10 +188,11 @@ local PACKINGS = {
 return function(spec, program)
   local forward, backward = program.epilogue.forward, program.epilogue.backward
   local outputs = { "*value =", "*gate_grad =", "*up_grad =" }
+  local activation = spec.activation == "custom" and "a custom activation" or spec.activation
   local holes = {
     name = spec.name,
     NAME = spec.name:upper(),
-    kind = (spec.gated and "a gated " or "an ungated ") .. spec.activation .. " MLP",
+    kind = (spec.gated and "a gated" or "an ungated") .. " MLP with " .. activation,
     hidden = text.number(spec.hidden),
     intermediate = text.number(spec.intermediate),
     dtype = spec.dtype,

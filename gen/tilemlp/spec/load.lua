@@ -16,7 +16,7 @@ local function shallow_copy(original)
   return copy
 end
 
---- An override's value is a word or a number, unless it starts like a Lua table, string or function.
+--- A word or a number, unless it starts like a Lua table, string or function.
 ---@param source string
 ---@param problems tilemlp.Problem[]
 ---@return any
@@ -52,7 +52,8 @@ local function override(given, setting, problems)
       fields = {}
     end
   end
-  fields[field], given[name] = value, fields
+  fields[field] = value
+  given[name] = fields
   return name
 end
 
@@ -89,7 +90,8 @@ local function report(problems, source, origin, overridden)
       local line = problem.line or (key and line_of(source, key))
       place = line and origin .. ":" .. line or origin
     end
-    lines[i] = place .. ": " .. (key and key .. ": " or "") .. problem.message
+    local message = problem.message or sandbox.describe_unknown(problem.unknown_name)
+    lines[i] = place .. ": " .. (key and key .. ": " or "") .. message
   end
   return table.concat(lines, "\n")
 end
@@ -126,6 +128,6 @@ return function(source, options)
   if #problems == 0 then
     return spec
   end
-  local searchable = type(source) == "string" and source or ""
+  local searchable = spec and type(source) == "string" and source or ""
   return nil, report(problems, searchable, options.origin or "spec", overridden)
 end

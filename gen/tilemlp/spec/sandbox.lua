@@ -15,7 +15,8 @@ local CHUNK = "spec"
 local jit = package.loaded.jit
 
 ---@class tilemlp.Problem
----@field message string
+---@field message? string
+---@field unknown_name? string in place of a message
 ---@field key? string
 ---@field line? integer
 ---@field origin? string the file or the option that it comes from
@@ -111,12 +112,12 @@ local function new_environment()
   return environment
 end
 
+--- Worded apart from the run, so that a spec does not pay for the search for a suggestion.
 ---@param name string
----@param known string[]
 ---@return string
-local function unknown_name(name, known)
+function sandbox.describe_unknown(name)
   local meant = ({ ["true"] = "true", ["false"] = "false" })[name:lower()]
-    or text.nearest(name, known)
+    or text.nearest(name, text.sorted_keys(new_environment()))
   local advice = meant and "; did you mean " .. meant .. "?"
     or "; text needs quotes, and a spec can call only the functions of a formula"
   return "unknown name " .. text.printable(name) .. advice
@@ -139,17 +140,11 @@ function sandbox.evaluate(source, problems)
     return refuse({ message = "is compiled Lua; a spec must be text" })
   end
   local environment, seen = new_environment(), {}
-  local known = text.sorted_keys(environment)
   setmetatable(environment, {
     __index = function(_, name)
       if type(name) == "string" and not seen[name] then
         seen[name] = true
-        -- Worded when it is shown: the search for a suggestion is not the spec's to pay for.
-        problems[#problems + 1] = setmetatable({ line = current_line() }, {
-          __index = function(_, field)
-            return field == "message" and unknown_name(name, known) or nil
-          end,
-        })
+        problems[#problems + 1] = { line = current_line(), unknown_name = name }
       end
     end,
   })

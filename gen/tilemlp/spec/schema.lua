@@ -41,10 +41,18 @@ local schema = { FORMAT = 1 }
 local MAX_NAME, MAX_WIDTH, MAX_TOKENS = 40, 2 ^ 20, 2 ^ 40
 
 -- A bundle's folder is on the include path, so <name>.h must not hide a header that builds need.
-local HEADERS = " alloca assert builtin_types cblas complex ctype cublas cublas_api cublas_v2 cuda "
-  .. "cuda_bf16 cuda_fp16 cuda_runtime dlfcn endian errno fcntl features fenv float inttypes limits "
-  .. "locale malloc math memory mpi nccl omp pthread sched semaphore setjmp signal stdarg stdatomic "
-  .. "stdbool stddef stdint stdio stdlib string strings threads time unistd wchar wctype "
+local HEADERS = [[
+  alloca assert builtin_types cblas complex ctype cublas cublas_api cublas_v2 cuda cuda_bf16
+  cuda_fp16 cuda_runtime dlfcn endian errno fcntl features fenv float inttypes limits locale malloc
+  math memory mpi nccl omp pthread sched semaphore setjmp signal stdarg stdatomic stdbool stddef
+  stdint stdio stdlib string strings threads time unistd wchar wctype
+]]
+
+---@param name string of letters, digits and underscores
+---@return boolean
+local function is_header(name)
+  return HEADERS:find("%s" .. name .. "%s") ~= nil
+end
 
 ---@type tilemlp.Reader
 local function read_name(value)
@@ -54,7 +62,7 @@ local function read_name(value)
     return values.expected(what, value, text.suggest(near))
   elseif (value:lower() .. "_"):find("^tilemlp_") then
     return nil, text.describe(value) .. " would clash with the runtime's own names"
-  elseif HEADERS:find(" " .. value .. " ", 1, true) then
+  elseif is_header(value) then
     return nil, value .. ".h would hide a system header" .. text.suggest(value .. "_mlp")
   end
   return value
@@ -64,8 +72,8 @@ end
 ---@param words string
 ---@return string
 function schema.to_name(words)
-  local name = words:lower():gsub("[^a-z0-9]+", "_"):gsub("^_", "")
-  if not name:find("^%a") or name:find("^tilemlp") or HEADERS:find(" " .. name .. " ", 1, true) then
+  local name = words:sub(1, 2 * MAX_NAME):lower():gsub("[^a-z0-9]+", "_"):gsub("^_", "")
+  if not name:find("^%a") or name:find("^tilemlp") or is_header(name) then
     name = "mlp_" .. name
   end
   return (name:sub(1, MAX_NAME):gsub("_$", ""))
@@ -121,6 +129,8 @@ function schema.read_activation(value)
   return read_builtin(value)
 end
 
+schema.read_width = values.count(MAX_WIDTH)
+
 schema.read_dtype = values.choice({ "bf16", "fp16", "fp32" }, {
   bfloat16 = "bf16",
   ["torch.bfloat16"] = "bf16",
@@ -173,13 +183,13 @@ schema.keys = {
   { name = "name", read = read_name, required = 'a prefix for files and symbols, like "my_mlp"' },
   {
     name = "hidden",
-    read = values.count(MAX_WIDTH),
+    read = schema.read_width,
     required = "the width of the layer's input and output",
     mistaken = { "hidden_size", "hidden_dim", "d_model", "dim", "n_embd" },
   },
   {
     name = "intermediate",
-    read = values.count(MAX_WIDTH),
+    read = schema.read_width,
     required = "the width of the activation",
     mistaken = { "intermediate_size", "d_ff", "ffn_dim", "ffn_hidden_size", "n_inner" },
   },

@@ -45,11 +45,11 @@ function values.choice(words, aliases, others)
   end
 end
 
+local TRUTHS = { [true] = true, [false] = false, ["true"] = true, ["false"] = false }
+
 ---@type tilemlp.Reader
 function values.boolean(value)
-  local truth = ({ [true] = true, [false] = false, ["true"] = true, ["false"] = false })[values.fold(
-    value
-  ) or value]
+  local truth = TRUTHS[values.fold(value) or value]
   if truth == nil then
     return values.expected("true or false", value)
   end
