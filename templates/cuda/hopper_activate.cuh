@@ -17,13 +17,13 @@ struct Activate {
     static constexpr int kPatchesEach = Projection<kUnits>::kPatches / kSlices;
     const tilemlp_pointwise &out;
     Projection<kUnits> projection{};
-    Place place{};
+    Corner corner{};
 
     DEVICE void run_slice(const Consumer &consumer, int slice) {
 #pragma unroll
       for (int i = 0; i < kPatchesEach; i++) {
         const Pre pre = projection.take(consumer);
-        const Place here = place.patch((slice * kPatchesEach) + i);
+        const Place here = corner.patch((slice * kPatchesEach) + i);
         if (!here.inside(out.rows, out.units)) continue;
         if (out.pre[0].data) pre.store<Aligned>(out.pre, here.row, here.col);
         if (out.value.data) store_activation<Aligned>(out, here.row, here.col, pre);
@@ -39,7 +39,7 @@ struct Activate {
     Epilogue epilogue{out};
     while (const Item item = mailbox.receive()) {
       epilogue.projection.consume(consumer, project, item, epilogue);
-      epilogue.place = Place::of(consumer, item);
+      epilogue.corner = Corner::of(consumer, item);
     }
     consumer.drain(epilogue);
   }

@@ -41,10 +41,6 @@ template <int kUnits> struct Backprojection {
 #pragma unroll
     for (int patch = 0; patch < kPatches; patch++) held.fragments[patch] = round_patch(sums, patch);
   }
-
-  DEVICE Chunk take(const Consumer &consumer) {
-    return to_chunk(consumer.scratch() + (kSides * kPatchBytes), held.take());
-  }
 };
 
 /* Recomputes G and U in the same kernel, so that they stay in registers too. All three are held
@@ -63,12 +59,13 @@ struct ActivateGradRecomputed {
     const tilemlp_pointwise &out;
     Projection<kUnits> projection{};
     Backprojection<kUnits> backprojection{};
-    Place place{};
+    Corner corner{};
 
     DEVICE void run_slice(const Consumer &consumer, int slice) {
       const Pre pre = projection.take(consumer);
-      const Chunk value_grad = backprojection.take(consumer);
-      const Place here = place.patch(slice);
+      const Chunk value_grad =
+          to_chunk(consumer.scratch() + (kSides * kPatchBytes), backprojection.held.take());
+      const Place here = corner.patch(slice);
       if (!here.inside(out.rows, out.units)) return;
       store_activation_grad<Aligned>(out, here.row, here.col, pre, value_grad);
     }
@@ -84,13 +81,14 @@ struct ActivateGradRecomputed {
     while (const Item item = mailbox.receive()) {
       epilogue.backprojection.consume(consumer, epilogue);
       epilogue.projection.consume(consumer, project, item, NoEpilogue{});
-      epilogue.place = Place::of(consumer, item);
+      epilogue.corner = Corner::of(consumer, item);
     }
     consumer.drain(epilogue);
   }
 };
 
-/* Reads G and U from memory, one slice ahead of their use. */
+/* Reads G and U from memory. They arrive in the warp's scratch several patches ahead of their use,
+ * since there are no registers left to wait in. */
 struct ActivateGradKept {
   static constexpr int kUnits = kItemCols;
 
@@ -100,28 +98,53 @@ struct ActivateGradKept {
 
   struct Epilogue {
     static constexpr int kUnroll = 1;
+    static constexpr int kAhead = kWarpScratchBytes / (kSides * kPatchBytes);
     const tilemlp_pointwise &out;
     Backprojection<kUnits> backprojection{};
-    Place place{};
-    Pre pre[2] = {};
+    Corner corner{};
 
-    DEVICE void fetch(int slice, int lower) {
-      const Place here = place.patch((2 * slice) + lower);
-      if (slice == kSlices || !here.inside(out.rows, out.units)) return;
-      pre[lower].load<Aligned>(out.pre, here.row, here.col);
+    static DEVICE uint32_t slot(const Consumer &consumer, unsigned patch, int side) {
+      return consumer.scratch() + (((patch % kAhead * kSides) + side) * kPatchBytes);
+    }
+
+    /* Commits a group even if it is empty, so that a patch's group is always kAhead from the end.
+     */
+    DEVICE void fetch(const Consumer &consumer, int patch) const {
+      const Place here = corner.patch(patch);
+      if (patch < Backprojection<kUnits>::kPatches && here.inside(out.rows, out.units)) {
+#pragma unroll
+        for (int side = 0; side < kSides; side++) {
+          ptx::copy_16_bytes_async(slot(consumer, patch, side) + (16 * ptx::lane()),
+                                   Pre::address(out.pre, side, here.row, here.col));
+        }
+      }
+      ptx::commit_copies();
+    }
+
+    DEVICE void start(const Consumer &consumer, const Item &item) {
+      corner = Corner::of(consumer, item);
+#pragma unroll
+      for (int patch = 0; patch < kAhead; patch++) fetch(consumer, patch);
     }
 
     DEVICE void run_slice(const Consumer &consumer, int slice) {
 #pragma unroll
       for (int lower = 0; lower < 2; lower++) {
-        const Chunk value_grad = backprojection.take(consumer);
-        const Place here = place.patch((2 * slice) + lower);
-        if (here.inside(out.rows, out.units)) {
-          store_activation_grad<Aligned>(out, here.row, here.col, pre[lower], value_grad);
+        const int patch = (2 * slice) + lower;
+        ptx::wait_for_copies<kAhead - 1>();
+        Pre pre;
+#pragma unroll
+        for (int side = 0; side < kSides; side++) {
+          pre.chunks[side] =
+              bit_cast<Chunk>(ptx::load_shared(slot(consumer, patch, side) + (16 * ptx::lane())));
         }
+        const Chunk value_grad = to_chunk(slot(consumer, patch, 0), backprojection.held.take());
+        __syncwarp();
+        fetch(consumer, patch + kAhead);
+        const Place here = corner.patch(patch);
+        if (!here.inside(out.rows, out.units)) continue;
+        store_activation_grad<Aligned>(out, here.row, here.col, pre, value_grad);
       }
-      fetch(slice + 1, 0);
-      fetch(slice + 1, 1);
     }
   };
 
@@ -133,9 +156,7 @@ struct ActivateGradKept {
     Epilogue epilogue{out};
     while (const Item item = mailbox.receive()) {
       epilogue.backprojection.consume(consumer, epilogue);
-      epilogue.place = Place::of(consumer, item);
-      epilogue.fetch(0, 0);
-      epilogue.fetch(0, 1);
+      epilogue.start(consumer, item);
     }
     consumer.drain(epilogue);
   }

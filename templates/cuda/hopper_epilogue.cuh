@@ -13,22 +13,28 @@ namespace {
 
 constexpr int kPatchRows = 8, kPatchCols = 32, kPatchBytes = 512;
 
-/* Where a thread's chunk of the first patch lies in the result. */
 struct Place {
-  int row = INT_MAX - kPatchRows; /* before the first item: outside every result */
-  int col = 0;
-
-  static DEVICE Place of(const Consumer &consumer, const Item &item) {
-    return {item.row + (consumer.warp * kWarpRows) + (lane() / 4),
-            item.col + (lane() % 4 * kChunk)};
-  }
-
-  DEVICE Place patch(int index) const {
-    return {row + (index % 2 * kPatchRows), col + (index / 2 * kPatchCols)};
-  }
+  int row, col;
 
   DEVICE bool inside(int64_t rows, int64_t cols) const {
     return row < static_cast<int>(rows) && col < static_cast<int>(cols);
+  }
+};
+
+/* Where a warp's rows of an item start in the result. */
+struct Corner {
+  int row = INT_MAX - kWarpRows; /* before the first item: outside every result */
+  int col = 0;
+
+  static DEVICE Corner of(const Consumer &consumer, const Item &item) {
+    return {item.row + (consumer.warp * kWarpRows), item.col};
+  }
+
+  /* This thread's chunk of a patch. */
+  DEVICE Place patch(int index) const {
+    const int lane = ptx::lane();
+    return {row + (index % 2 * kPatchRows) + (lane / 4),
+            col + (index / 2 * kPatchCols) + (lane % 4 * kChunk)};
   }
 };
 
@@ -68,11 +74,13 @@ DEVICE uint32_t swap_offset(int group, int row) {
 }
 
 DEVICE void write_fragment(uint32_t scratch, uint4 fragment) {
-  ptx::store_matrices(scratch + swap_offset(lane() / 8, lane() % 8), fragment);
+  const int lane = ptx::lane();
+  ptx::store_matrices(scratch + swap_offset(lane / 8, lane % 8), fragment);
 }
 
 DEVICE uint4 read_swapped(uint32_t scratch) {
-  return ptx::load_shared(scratch + swap_offset(lane() % 4, lane() / 4));
+  const int lane = ptx::lane();
+  return ptx::load_shared(scratch + swap_offset(lane % 4, lane / 4));
 }
 
 DEVICE Chunk to_chunk(uint32_t scratch, uint4 fragment) {

@@ -101,7 +101,7 @@ struct Mailbox {
     ptx::barrier_wait(barrier(), parity);
     parity ^= 1;
     const uint4 mail = ptx::load_shared(slot());
-    return {static_cast<int>(mail.x), static_cast<int>(mail.y), static_cast<int>(mail.z)};
+    return {uniform(mail.x), uniform(mail.y), uniform(mail.z)};
   }
 };
 static_assert(kSlices > kStages);
@@ -124,19 +124,19 @@ template <class Job> DEVICE void run_block(const Job &job) {
   ptx::admit_next_grid();
 
   Mailbox mailbox;
-  const int warp = warp_index();
+  const int warp = uniform(threadIdx.x / 32);
   if (warp >= kConsumerWarps) {
     ptx::shrink_registers<24>();
-    if (warp == kConsumerWarps && lane() == 0) {
+    if (warp == kConsumerWarps) {
       Producer producer;
       for (;;) {
-        if (ptx::cluster_rank() == 0) Mailbox::draw(job.work);
+        if (ptx::cluster_rank() == 0 && ptx::elect()) Mailbox::draw(job.work);
+        __syncwarp();
         const Item item = mailbox.receive();
         if (!item) break;
         job.produce(producer, item);
       }
     }
-    __syncwarp();
   } else {
     ptx::grow_registers<240>();
     Consumer consumer{Ring{}, warp};

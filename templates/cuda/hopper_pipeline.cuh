@@ -1,6 +1,6 @@
 /* The main loop that all fused kernels share.
  *
- * A block computes 128 rows by up to 256 columns, 64 deep per step. One producer thread fills a
+ * A block computes 128 rows by up to 256 columns, 64 deep per step. One producer warp fills a
  * ring of stages by TMA; two consumer warpgroups take 64 rows each and multiply. Two blocks form a
  * cluster, and each loads half of the operand that they have in common for both. */
 #pragma once
@@ -96,16 +96,21 @@ struct Producer {
   /* Fills a stage: the left panel, then the right ones side by side. */
   template <class... Panels> DEVICE void load_step(int step, const Panels &...panels) {
     ptx::barrier_wait(ring.empty(), ring.parity() ^ 1);
-    ptx::arrive_expecting(ring.full(), (panels.boxes + ...) * kBoxBytes);
-    uint32_t to = ring.tiles();
-    ((load_panel(to, panels, step * kBox), to += panels.boxes * kBoxBytes), ...);
+    if (ptx::elect()) {
+      ptx::arrive_expecting(ring.full(), (panels.boxes + ...) * kBoxBytes);
+      uint32_t to = ring.tiles();
+      ((load_panel(to, panels, step * kBox), to += panels.boxes * kBoxBytes), ...);
+    }
     ring.count++;
   }
 
   DEVICE void load_panel(uint32_t to, const Panel &panel, int k) const {
     const int first = panel.common ? static_cast<int>(ptx::cluster_rank()) : 0;
-#pragma unroll 1
-    for (int i = first; i < panel.boxes; i += panel.common ? kClusterSize : 1) {
+#pragma unroll
+    for (int nth = 0; nth < kItemCols / kBox; nth++) {
+      const int i = panel.common ? first + (nth * kClusterSize) : nth;
+      if (nth * (panel.common ? kClusterSize : 1) >= panel.boxes) break;
+      if (panel.boxes % kClusterSize != 0 && i >= panel.boxes) break;
       const int across = panel.start + (i * kBox);
       const int inner = panel.k_major ? k : across;
       const int outer = panel.k_major ? across : k;
@@ -120,13 +125,9 @@ struct Producer {
 
 /* ---- Consumer ---- */
 
-DEVICE int lane() {
-  return static_cast<int>(threadIdx.x % 32);
-}
-
-/* Through a shuffle, which tells the compiler that the whole warp has the same value. */
-DEVICE int warp_index() {
-  return __shfl_sync(~0U, static_cast<int>(threadIdx.x / 32), 0);
+/* Tells the compiler that the whole warp has this value, so that it may use a uniform register. */
+DEVICE int uniform(uint32_t value) {
+  return static_cast<int>(__shfl_sync(~0U, value, 0));
 }
 
 /* wgmma's name for the 16-deep part `part` of some boxes. Groups of eight box rows are 1024 bytes
@@ -157,8 +158,9 @@ struct Consumer {
   /* Lane r tells block r. */
   DEVICE void release_previous() const {
     const Ring previous{ring.count - 1};
-    ptx::remote_arrive_if(lane() < kClusterSize,
-                          ptx::in_block(previous.empty(), lane() % kClusterSize));
+    const uint32_t lane = threadIdx.x % 32;
+    ptx::remote_arrive_if(lane < kClusterSize,
+                          ptx::in_block(previous.empty(), lane % kClusterSize));
   }
 
   /* Returns with this step's wgmmas in flight, and the previous step's stage released. */
@@ -193,7 +195,8 @@ struct Consumer {
 #pragma unroll(Plain::kUnroll)
       for (int slice = 0; slice < kSlices; slice++) {
 #pragma unroll 1
-        for (; step < (slice + 1) * gap; step++) multiply_step<kLeftKMajor, kRightKMajor>(sums, false);
+        for (; step < (slice + 1) * gap; step++)
+          multiply_step<kLeftKMajor, kRightKMajor>(sums, false);
         epilogue.run_slice(*this, slice);
       }
     }

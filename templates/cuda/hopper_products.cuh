@@ -17,10 +17,15 @@ constexpr int best_item_cols(int hidden) {
 
 constexpr int kHiddenCols = best_item_cols(LAYER_HIDDEN);
 
+template <bool kLeft, bool kRight, int kWidth> struct Kind {
+  static constexpr bool kLeftKMajor = kLeft, kRightKMajor = kRight;
+  static constexpr int kCols = kWidth;
+};
+
 struct Products {
   struct Operands {
     CUtensorMap left[TILEMLP_MAX_TERMS], right[TILEMLP_MAX_TERMS];
-    int steps, term_steps;
+    int terms, term_steps;
     bool left_k_major, right_k_major;
   };
 
@@ -28,44 +33,53 @@ struct Products {
   Destination destinations[TILEMLP_MAX_PRODUCTS];
   Work<TILEMLP_MAX_PRODUCTS> work;
 
-  DEVICE void produce(Producer &producer, const Item &item) const {
+  /* wgmma's shape and transposes are immediates, so each kind of product has its own loops. */
+  template <class Body> DEVICE void with_kind(const Item &item, Body body) const {
     const Operands &from = operands[item.product];
-    const Tiling &tiling = work.tilings[item.product];
-    Panel left{from.left, item.row, kLeftBoxes, from.left_k_major, tiling.side_by_side};
-    Panel right{from.right, item.col, ceil_div(tiling.item_cols, kBox), from.right_k_major,
-                !tiling.side_by_side};
-#pragma unroll 1
-    for (int done = 0, step = 0; done < from.steps; done++, step++) {
-      if (step == from.term_steps) {
-        step = 0;
-        left.map++;
-        right.map++;
-      }
-      producer.load_step(step, left, right);
+    if (from.left_k_major && from.right_k_major) {
+      body(Kind<true, true, kHiddenCols>{});
+    } else if (from.left_k_major) {
+      body(Kind<true, false, kHiddenCols>{});
+    } else if (kHiddenCols != kItemCols && work.tilings[item.product].item_cols == kHiddenCols) {
+      body(Kind<false, false, kHiddenCols>{});
+    } else {
+      body(Kind<false, false, kItemCols>{});
     }
   }
 
-  template <bool kLeftKMajor, bool kRightKMajor, int kCols>
-  DEVICE void consume_item(Consumer &consumer, const Item &item, SumEpilogue &epilogue) const {
-    Accumulators<kCols> sums;
-    consumer.multiply<kLeftKMajor, kRightKMajor>(sums, operands[item.product].steps, epilogue);
-    epilogue.hold(consumer, item, sums);
+  template <class K, bool kSideBySide>
+  DEVICE void produce_terms(Producer &producer, const Item &item) const {
+    const Operands &from = operands[item.product];
+#pragma unroll 1
+    for (int term = 0; term < from.terms; term++) {
+      const Panel left{&from.left[term], item.row, kLeftBoxes, K::kLeftKMajor, kSideBySide};
+      const Panel right{&from.right[term], item.col, ceil_div(K::kCols, kBox), K::kRightKMajor,
+                        !kSideBySide};
+#pragma unroll 1
+      for (int step = 0; step < from.term_steps; step++) producer.load_step(step, left, right);
+    }
   }
 
-  /* wgmma's shape and transposes are immediates, so each kind of product has its own loop. */
+  DEVICE void produce(Producer &producer, const Item &item) const {
+    with_kind(item, [&](auto kind) {
+      if (work.tilings[item.product].side_by_side) {
+        produce_terms<decltype(kind), true>(producer, item);
+      } else {
+        produce_terms<decltype(kind), false>(producer, item);
+      }
+    });
+  }
+
   DEVICE void consume(Consumer &consumer, Mailbox &mailbox) const {
     SumEpilogue epilogue{destinations};
     while (const Item item = mailbox.receive()) {
-      const Operands &from = operands[item.product];
-      if (from.left_k_major && from.right_k_major) {
-        consume_item<true, true, kHiddenCols>(consumer, item, epilogue);
-      } else if (from.left_k_major) {
-        consume_item<true, false, kHiddenCols>(consumer, item, epilogue);
-      } else if (kHiddenCols != kItemCols && work.tilings[item.product].item_cols == kHiddenCols) {
-        consume_item<false, false, kHiddenCols>(consumer, item, epilogue);
-      } else {
-        consume_item<false, false, kItemCols>(consumer, item, epilogue);
-      }
+      const int steps = operands[item.product].terms * operands[item.product].term_steps;
+      with_kind(item, [&](auto kind) {
+        using K = decltype(kind);
+        Accumulators<K::kCols> sums;
+        consumer.multiply<K::kLeftKMajor, K::kRightKMajor>(sums, steps, epilogue);
+        epilogue.hold(consumer, item, sums);
+      });
     }
     consumer.drain(epilogue);
   }
@@ -79,7 +93,7 @@ struct Products {
     }
     const auto needed = static_cast<int>(ceil_div<int64_t>(product.left[0].cols, kBox));
     from.term_steps = ceil_div(padded_steps(needed * product.terms), product.terms);
-    from.steps = from.term_steps * product.terms;
+    from.terms = product.terms;
     from.left_k_major = !product.left[0].transposed;
     from.right_k_major = product.right[0].transposed;
 

@@ -82,7 +82,7 @@ template <int kUnits> struct Projection {
    * the warp's scratch during the main loop. */
   static DEVICE void fetch_bias(const Consumer &consumer, const ProjectOperands &from,
                                 const Item &item) {
-    const int within = lane() * kChunk;
+    const int within = ptx::lane() * kChunk;
     const int col = first_col(item) + (within % kColsEach);
     __syncwarp();
     if (within < kCols && col < from.cols) {
@@ -92,9 +92,10 @@ template <int kUnits> struct Projection {
   }
 
   static DEVICE void add_bias(const Consumer &consumer, Accumulators<kCols> &sums) {
-    ptx::wait_for_copies();
+    ptx::commit_copies();
+    ptx::wait_for_copies<0>();
     __syncwarp();
-    const uint32_t mine = consumer.scratch() + kBiasOffset + (lane() % 4 * 4);
+    const uint32_t mine = consumer.scratch() + kBiasOffset + (ptx::lane() % 4 * 4);
 #pragma unroll
     for (int group = 0; group < kCols / 8; group++) {
       const uint32_t pair = ptx::load_shared_word(mine + (16 * group));

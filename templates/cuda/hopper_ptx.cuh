@@ -24,6 +24,28 @@ DEVICE uint32_t cluster_rank() {
   return rank;
 }
 
+/* Volatile, so that addresses made from it are not hoisted out of a loop that has no registers to
+ * spare for them. */
+DEVICE int lane() {
+  int index;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(index));
+  __builtin_assume(index >= 0 && index < 32);
+  return index;
+}
+
+/* True in one lane of the warp. Under it the compiler knows that a single thread runs, and feeds
+ * TMA straight from uniform registers. */
+DEVICE bool elect() {
+  uint32_t elected;
+  asm volatile("{\n"
+               ".reg .pred elected;\n"
+               "elect.sync _|elected, 0xffffffff;\n"
+               "selp.u32 %0, 1, 0, elected;\n"
+               "}"
+               : "=r"(elected));
+  return elected;
+}
+
 /* The same place in another block's shared memory. */
 DEVICE uint32_t in_block(uint32_t address, uint32_t rank) {
   uint32_t mapped;
@@ -123,12 +145,12 @@ DEVICE void copy_16_bytes_async(uint32_t to, const void *from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
-DEVICE void wait_for_copies() {
-  asm volatile("cp.async.wait_all;" ::: "memory");
+DEVICE void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
-DEVICE void prefetch(const void *from) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+template <int kPending> DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 DEVICE uint32_t load_shared_word(uint32_t from) {
@@ -176,6 +198,14 @@ template <int kPending> DEVICE void wgmma_wait() {
 /* Keeps the compiler from reading an accumulator before the wait that precedes this. */
 DEVICE void pin(float &value) {
   asm volatile("" : "+f"(value)::"memory");
+}
+
+/* __byte_perm on accumulators. Casting them to integers instead makes the compiler copy them
+ * between register types while a wgmma is in flight, which serialises the loop. */
+template <uint32_t kPick> DEVICE uint32_t pick_bytes(float low, float high) {
+  uint32_t picked;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "f"(low), "f"(high), "n"(kPick));
+  return picked;
 }
 
 // clang-format off

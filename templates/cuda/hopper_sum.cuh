@@ -22,7 +22,7 @@ struct SumEpilogue {
 
   const Destination *destinations;
   int product = 0;
-  Place place{};
+  Corner corner{};
   Held<2 * kSlices> held{};
 
   /* What the sum holds so far, loaded one slice ahead. */
@@ -31,13 +31,9 @@ struct SumEpilogue {
 
   template <int kCount>
   DEVICE void hold(const Consumer &consumer, const Item &item, const float (&sums)[kCount]) {
-    const auto top_halves = [](float low, float high) {
-      return __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
-    };
+    const auto top_halves = ptx::pick_bytes<0x7632>;
     const auto next_bytes = [&](int group) {
-      const auto two = [&](int i) {
-        return __byte_perm(__float_as_uint(sums[i]), __float_as_uint(sums[i + 1]), 0x0051);
-      };
+      const auto two = [&](int i) { return ptx::pick_bytes<0x0051>(sums[i], sums[i + 1]); };
       return __byte_perm(two(4 * group), two((4 * group) + 2), 0x5410);
     };
     __syncwarp();
@@ -53,7 +49,7 @@ struct SumEpilogue {
     }
     __syncwarp();
     product = item.product;
-    place = Place::of(consumer, item);
+    corner = Corner::of(consumer, item);
     fetch(0);
   }
 
@@ -66,7 +62,7 @@ struct SumEpilogue {
     if (!to.sum.add || to.sum.fp32 || slice >= to.slices) return;
 #pragma unroll
     for (int lower = 0; lower < 2; lower++) {
-      const Place here = place.patch((2 * slice) + lower);
+      const Place here = corner.patch((2 * slice) + lower);
       old_carry[lower] = make_uint2(0, 0);
       if (!here.inside(to.sum.out.rows, to.sum.out.cols)) continue;
       old[lower] = Aligned::load(at(to.sum.out, here.row, here.col));
@@ -120,7 +116,7 @@ struct SumEpilogue {
 #pragma unroll
     for (int lower = 0; lower < 2; lower++) {
       const Chunk top_halves = to_chunk(scratch, held.take());
-      const Place here = place.patch((2 * slice) + lower);
+      const Place here = corner.patch((2 * slice) + lower);
       if (slice >= to.slices || !here.inside(to.sum.out.rows, to.sum.out.cols)) continue;
 
       /* Repeating the byte in the lowest place undoes the truncation's bias, on average. */
