@@ -52,8 +52,8 @@ end
 ---@param arguments tilemlp.Arguments
 ---@return tilemlp.Change[]
 local function plan_changes(spec, target, path, arguments)
-  local files, problem = tilemlp.generate(spec, target, system.read_sources(arguments.root))
-  return folder.changes(path, files or system.fail(problem), target)
+  local files = system.expect(tilemlp.generate(spec, target, system.read_sources(arguments.root)))
+  return folder.changes(path, files, target)
 end
 
 --- Writes the bundle, unless that would lose someone's work.
@@ -82,7 +82,7 @@ end
 function commands.generate(arguments)
   local spec = input.spec(arguments)
   local target = choose_target(arguments)
-  local path = arguments.output or "out/" .. spec.name .. "-" .. target
+  local path = arguments.output or ("out/" .. spec.name .. "-" .. target)
   local changes = plan_changes(spec, target, path, arguments)
   if #changes == 0 then
     print(path .. " is up to date")
@@ -109,8 +109,7 @@ function commands.run(arguments)
   local path = arguments.output or system.must({ "mktemp", "-d", "-t", "tilemlp.XXXXXX" })
   system.finally(function()
     local ranks = tonumber(arguments.ranks or "1") --[[@as integer]]
-    local command, problem = sharding.check_command(spec, path .. "/build/check", ranks)
-    command = command or system.fail(problem)
+    local command = system.expect(sharding.check_command(spec, path .. "/build/check", ranks))
     for _, option in ipairs({ "tokens", "path" }) do
       if arguments[option] then
         table.insert(command, "--" .. option)

@@ -21,8 +21,7 @@ local function read_source(arguments)
   elseif path:find("^[%w_]+$") and not system.exists(path) and system.read(shipped) then
     path = shipped
   end
-  local source, problem = system.read(path, MAX_CONFIG_BYTES + 1)
-  return path, source or system.fail(problem)
+  return path, system.expect(system.read(path, MAX_CONFIG_BYTES + 1))
 end
 
 ---@param path string
@@ -62,8 +61,7 @@ end
 ---@param arguments tilemlp.Arguments
 ---@return tilemlp.Spec
 local function check(source, path, arguments)
-  local spec, mistakes = tilemlp.load(source, { origin = path, set = arguments.set })
-  return spec or system.fail(mistakes)
+  return system.expect(tilemlp.load(source, { origin = path, set = arguments.set }))
 end
 
 ---@param path string
@@ -73,8 +71,8 @@ end
 ---@return string[] notes
 local function from_config(path, source, arguments)
   local given, remarks = import(decode(path, source))
-  given = given or system.fail(path .. ": " .. table.concat(remarks, "\n" .. path .. ": "))
-  return check(given, path, arguments), remarks
+  local problems = path .. ": " .. table.concat(remarks, "\n" .. path .. ": ")
+  return check(system.expect(given, problems), path, arguments), remarks
 end
 
 ---@param arguments tilemlp.Arguments

@@ -116,7 +116,7 @@ return function(words, root)
   end
   if not ok then
     local known = type(problem) == "table" and problem.message
-    io.stderr:write(known or "tilemlp: " .. tostring(problem), "\n")
+    io.stderr:write(known or ("tilemlp: " .. tostring(problem)), "\n")
   end
   return ok and 0 or 1
 end

@@ -7,6 +7,18 @@ function system.fail(message)
   error({ message = message }, 0)
 end
 
+--- `assert`, for a problem that is the user's and not ours.
+---@generic T
+---@param value T?
+---@param problem? string
+---@return T
+function system.expect(value, problem)
+  if value == nil then
+    system.fail(problem)
+  end
+  return value
+end
+
 ---@param words string[]
 ---@return string
 local function shell_line(words)
@@ -35,7 +47,7 @@ function system.capture(words)
   local pipe = assert(io.popen(shell_line(words) .. ' 2>&1; printf "\\n%s" $?'))
   local output, status = pipe:read("*a"):match("^(.*)\n(%d+)$")
   pipe:close()
-  return status == "0", (output or ""):gsub("\n$", "") --[[@as string]]
+  return status == "0", ((output or ""):gsub("\n$", ""))
 end
 
 --- Runs a command that has to work, and gives its output.
@@ -69,10 +81,7 @@ end
 ---@param path string
 ---@param contents string
 function system.write(path, contents)
-  local file, problem = io.open(path, "wb")
-  if not file then
-    return system.fail(problem)
-  end
+  local file = system.expect(io.open(path, "wb"))
   local written, write_problem = file:write(contents)
   local closed, close_problem = file:close()
   if not (written and closed) then

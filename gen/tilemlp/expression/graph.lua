@@ -247,10 +247,11 @@ end
 ---@param b? tilemlp.Node
 ---@return tilemlp.Node
 function Graph:apply(op, a, b)
+  local x, y = a.value, b and b.value
   if not b then
-    return a.value and self:constant(operations[op](a.value)) or self:node(op, a)
-  elseif a.value and b.value then
-    return self:constant(operations[op](a.value, b.value))
+    return x and self:constant(operations[op](x)) or self:node(op, a)
+  elseif x and y then
+    return self:constant(operations[op](x, y))
   elseif a == b then
     return a
   end

@@ -127,8 +127,8 @@ local function tile_policy(spec)
   if type(tile) == "string" then
     return "{TILEMLP_TILE_AUTO, 0}"
   end
-  local kind, value = next(tile)
-  return ("{TILEMLP_TILE_%s, INT64_C(%s)}"):format(kind:upper(), text.number(value))
+  local kind = next(tile)
+  return ("{TILEMLP_TILE_%s, INT64_C(%s)}"):format(kind:upper(), text.number(tile[kind]))
 end
 
 ---@param spec tilemlp.Spec

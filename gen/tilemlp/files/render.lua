@@ -13,6 +13,7 @@ return function(template, holes, origin)
   local function fail(message)
     error(("%s:%d: %s"):format(origin, number, message), 0)
   end
+  ---@return any
   local function lookup(name, ...)
     for _, kind in ipairs({ ... }) do
       if type(holes[name]) == kind then

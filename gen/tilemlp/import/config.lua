@@ -85,7 +85,9 @@ end
 ---@param default integer
 ---@return integer
 function Config:size(keys, default)
-  keys = type(keys) == "table" and keys or { keys }
+  if type(keys) == "string" then
+    keys = { keys }
+  end
   for _, key in ipairs(keys) do
     if self.values[key] ~= nil then
       return self:read(key, default, schema.read_width)

@@ -116,8 +116,9 @@ end
 local function trace_activation(spec, problems, fail)
   local activation, arity = trace.functions[spec.activation], 1
   if not activation then
-    activation, spec.activation = spec.activation, "custom"
+    activation = spec.activation --[[@as function]]
     arity = math.max(debug.getinfo(activation, "u").nparams, 1)
+    spec.activation = "custom"
   end
   if arity > 2 then
     return fail("activation", "expected function(gate, up) or function(x), got more arguments")

@@ -1,0 +1,136 @@
+local support = require("tests.gen.support")
+
+local TRAINER = [[
+/* Stands in for a trainer that vendors the bundles `first` and `second`. Valid C and C++. */
+#include "first.h"
+#include "second.h"
+
+#include <stdio.h>
+
+typedef tilemlp_status create_function(const tilemlp_config *, tilemlp_context **);
+
+/* Prints the layer's output with every size and weight 1, and the input 3. */
+static bool report(create_function *create, tilemlp_config config) {
+  static const float one = 1.0F;
+  static const float x = 3.0F;
+  static char workspace[1 << 20];
+  float y = 0.0F;
+  tilemlp_context *context = NULL;
+  tilemlp_plan *plan = NULL;
+  tilemlp_plan_options options = TILEMLP_INIT(tilemlp_plan_options);
+  options.tokens = 1;
+  tilemlp_args args = TILEMLP_INIT(tilemlp_args);
+  args.x = &x;
+  args.y = &y;
+  args.weights[TILEMLP_UP] = &one;
+  args.workspace = workspace;
+  args.workspace_bytes = sizeof workspace;
+
+  tilemlp_status status = create(&config, &context);
+  if (status.code == TILEMLP_OK) status = tilemlp_plan_create(context, &options, &plan);
+  if (status.code == TILEMLP_OK) status = tilemlp_forward(plan, &args);
+  printf("%g%s\n", y, status.message);
+  tilemlp_plan_destroy(plan);
+  tilemlp_destroy(context);
+  return status.code == TILEMLP_OK;
+}
+
+int main(void) {
+  return !(report(first_create, first_config(0)) && report(second_create, second_config(0)));
+}
+]]
+
+local PROJECT = [[
+cmake_minimum_required(VERSION 3.18)
+project(trainer C)
+add_subdirectory(first)
+add_subdirectory(second)
+add_executable(trainer trainer.c)
+target_link_libraries(trainer PRIVATE tilemlp::first tilemlp::second)
+]]
+
+describe("two vendored bundles", function()
+  local INCLUDES = " -Ifirst -Isecond -Ifirst/runtime "
+  local LIBRARIES = " -lopenblas -pthread -lm -o trainer && ./trainer"
+  local OUTPUT = "3\n9\n"
+  local scratch
+
+  setup(function()
+    scratch = support.scratch()
+    local keys =
+      'hidden = 1, intermediate = 1, dtype = "fp32", gated = false, ties = { down = "up" }'
+    scratch:write("mlp.lua", support.spec(keys))
+    scratch:write("trainer.c", TRAINER)
+    scratch:write("CMakeLists.txt", PROJECT)
+    for name, activation in pairs({ first = "relu", second = "relu2" }) do
+      local command =
+        "tilemlp generate mlp.lua --target cpu -o %s --set name=%s --set activation=%s"
+      scratch:succeeds(command:format(name, name, activation))
+    end
+  end)
+  teardown(function()
+    scratch:remove()
+  end)
+
+  it("build by make without warnings, and link into C++ with one runtime", function()
+    local make = "make -sj2 CFLAGS='-Wall -Wextra -Werror' -C "
+    scratch:succeeds(make .. "first && " .. make .. "second build/libsecond.a")
+    local archives = "first/build/libfirst.a second/build/libsecond.a first/build/libtilemlp.a"
+    local compile = "c++ -Wall -Wextra -Werror -x c++ trainer.c -x none"
+    assert.equal(OUTPUT, scratch:succeeds(compile .. INCLUDES .. archives .. LIBRARIES))
+  end)
+
+  it("build from a list of sources", function()
+    local sources = "trainer.c first/*_program.c second/*_program.c */*_cpu.c first/runtime/*.c"
+    assert.equal(OUTPUT, scratch:succeeds("cc -std=c11" .. INCLUDES .. sources .. LIBRARIES))
+  end)
+
+  it("build by add_subdirectory", function()
+    if not support.has("cmake") then
+      return pending("skipped: cmake is not installed")
+    end
+    scratch:succeeds("cmake -S . -B build -DCMAKE_BUILD_TYPE=Debug")
+    scratch:succeeds("cmake --build build -j2 --target trainer first_check")
+    assert.equal(OUTPUT, scratch:succeeds("build/trainer"))
+  end)
+
+  it("do not compile against another version of the runtime", function()
+    scratch:succeeds("cp -R first/runtime other")
+    scratch:succeeds("sed -i 's/define TILEMLP_RUNTIME_VERSION .*/&000/' other/tilemlp.h")
+    for _, source in ipairs({ "trainer.c", "second/second_program.c" }) do
+      scratch:fails("cc -fsyntax-only -Ifirst -Isecond -Iother " .. source, "needs tilemlp runtime")
+    end
+  end)
+end)
+
+describe("an installation", function()
+  local scratch
+  before_each(function()
+    scratch = support.scratch()
+    local files = "bin gen runtime scripts specs templates *.rockspec"
+    support.succeeds(
+      ("mkdir %s/clone && cp -R %s %s/clone"):format(scratch.path, files, scratch.path)
+    )
+  end)
+  after_each(function()
+    scratch:remove()
+  end)
+
+  it("by the script runs with the clone gone, among spaces and quotes", function()
+    scratch:succeeds([[clone/scripts/install "$PWD/it's here" && rm -rf clone && mkdir 'my work']])
+    local run = [["../it's here/bin/tilemlp" run gpt2 --set hidden=24 --set intermediate=40]]
+    local options = " --tokens 33 --target cpu"
+    local output = scratch:succeeds('cd "my work"; CFLAGS=-O0 TMPDIR=$PWD ' .. run .. options)
+    support.contains(output, "33 tokens", "scratch")
+    assert.equal("", scratch:succeeds("ls -A 'my work'"))
+  end)
+
+  it("by luarocks generates the same bundle with the clone gone", function()
+    if not support.has("luarocks") then
+      return pending("skipped: luarocks is not installed")
+    end
+    scratch:succeeds("tilemlp generate clone/specs/gpt_oss_20b.lua -o 'a b' --target cpu")
+    scratch:succeeds('tree=$PWD/rocks; cd clone; luarocks make --deps-mode=none --tree "$tree"')
+    scratch:succeeds("rm -rf clone; rocks/bin/tilemlp generate gpt_oss_20b -o 'a b' --check")
+  end)
+end)
