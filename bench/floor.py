@@ -25,7 +25,8 @@ def sgemm_of(library: ctypes.CDLL) -> Multiply:
     integer, scalar, pointer = ctypes.c_int, ctypes.c_float, ctypes.c_void_p
     sgemm = library["cblas_sgemm"]
     sgemm.restype = None
-    sgemm.argtypes = [*[integer] * 6, scalar, *[pointer, integer] * 2, scalar, pointer, integer]
+    operand = (pointer, integer)
+    sgemm.argtypes = (*(integer,) * 6, scalar, *operand, *operand, scalar, *operand)
 
     def multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
         orders = [plain if matrix.stride(1) == 1 else transposed for matrix in (left, right)]

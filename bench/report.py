@@ -55,7 +55,7 @@ def goal_line(heat: Heat, goal: Goal) -> str:
     else:
         ratio = f"speed {speedup:5.3f} >= {goal.speedup:4.2f}"
     scratch = cell(mebibytes(ours.scratch), 7, 1) + " <=" + cell(mebibytes(limit), 7, 1)
-    verdict = "met   " if speedup >= goal.speedup and fits else "MISSED"
+    verdict = "met   " if speedup > goal.speedup and fits else "MISSED"
     return f"  {verdict} {ratio} {scratch} MiB  {versus}"
 
 
