@@ -77,8 +77,8 @@ end)
 
 describe("the renderer", function()
   it("fills strings, lines and conditions, and leaves C alone", function()
-    local template = "#if @{a}->b % 2\n  @{lines}\n"
-      .. "@{if yes}\nkept\n@{end}\n@{if not yes}\nlost\n@{end}\n"
+    local conditions = "@{if yes}\nkept\n@{end}\n@{if not yes}\nlost\n@{end}\n"
+    local template = "#if @{a}->b % 2\n  @{lines}\n" .. conditions
     local holes = { a = "%1", lines = { "x", "", "y" }, yes = true }
     assert.equal("#if %1->b % 2\n  x\n\n  y\nkept\n", render(template, holes, "t"))
   end)

@@ -137,7 +137,7 @@ function sandbox.evaluate(source, problems)
   if #source > MAX_SOURCE_BYTES then
     return refuse({ message = "is larger than 64 KiB, the limit for a spec" })
   elseif source:find("^\27") then
-    return refuse({ message = "starts with an escape byte, like compiled Lua; a spec must be text" })
+    return refuse({ message = "starts with an escape byte, like bytecode; a spec must be text" })
   end
   local environment, seen = new_environment(), {}
   setmetatable(environment, {
