@@ -75,12 +75,12 @@ static void draw_unit(const problem *inputs, int64_t unit, unit_slices *slices) 
 static double dot(const double *a, const double *b) {
   enum { LANES = 8 }; /* independent sums, which the compiler may vectorise */
   double lanes[LANES] = {0};
-  int64_t h = 0;
-  for (; h + LANES <= HIDDEN; h += LANES) {
+  const int64_t whole = HIDDEN - (HIDDEN % LANES);
+  for (int64_t h = 0; h < whole; h += LANES) {
     for (int lane = 0; lane < LANES; lane++) lanes[lane] += a[h + lane] * b[h + lane];
   }
   double total = 0;
-  for (; h < HIDDEN; h++) total += a[h] * b[h];
+  for (int64_t h = whole; h < HIDDEN; h++) total += a[h] * b[h];
   for (int lane = 0; lane < LANES; lane++) total += lanes[lane];
   return total;
 }
