@@ -69,7 +69,8 @@ describe("a program", function()
     local plain = fingerprint()
     assert.equal(plain, fingerprint('name = "other", tile = { rows = 8 }, keep = "all"'))
     assert.equal(plain, fingerprint("activation = function(x) return x * sigmoid(x) end"))
-    for _, other in ipairs({ "hidden = 17", "bias = true", "output_scale = 2", "activation = gelu" }) do
+    local others = { "hidden = 17", "bias = true", "output_scale = 2", "activation = gelu" }
+    for _, other in ipairs(others) do
       assert.not_equal(plain, fingerprint(other))
     end
   end)
