@@ -6,8 +6,13 @@
 # Programs run side by side, so each gets few threads.
 programs = $(MAKE) -f tests/programs.mk -j$(JOBS) --keep-going
 on_gpu = OPENBLAS_NUM_THREADS=2 $(programs) FLAVOR=gpu
+sanitized = OPENBLAS_NUM_THREADS=2 $(programs) FLAVOR=sanitize run
 has_gpu = nvidia-smi -L 2>/dev/null | grep -q '^GPU'
 need_gpu = $(has_gpu) || { echo "$@ needs an NVIDIA GPU, and nvidia-smi finds none" >&2; exit 1; }
+
+# The tests that reach each kind of memory access, for where a sanitizer makes the rest too slow.
+memory_suites = tiles/one_two tiles/more tiles/no_tokens gradients/adds gradients/fp32 \
+  keep/keeps_none calls/unaligned calls/partial
 
 test: test-gen test-cpu test-sanitize test-nvcc
 test-gpu: test-gpu-layer
@@ -18,10 +23,12 @@ test-gen:
 test-cpu:
 	@OPENBLAS_NUM_THREADS=1 $(programs) FLAVOR=cpu run
 
-# The small specs reach all of the cpu target's code, and the large ones are slow here.
 test-sanitize:
-	@OPENBLAS_NUM_THREADS=2 $(programs) FLAVOR=sanitize run SPECS="$(or $(SPECS),odd_fp32 odd_bf16 tied_all_fp32 \
-	  tied_gate_bf16 stacked_bf16 swiglu_fp32 stacked_fp16)"
+	@$(sanitized) SPECS="$(or $(SPECS),odd_fp32 odd_bf16 tied_all_fp32 tied_gate_bf16 stacked_bf16)"
+ifndef SPECS
+	@$(sanitized) SPECS="interleaved_fp16 paired_bf16 tied_down_fp16 ungated_fp16" \
+	  SUITES="$(or $(SUITES),$(memory_suites))"
+endif
 
 test-nvcc:
 ifeq ($(wildcard $(CUDA_HOME)/bin/nvcc),)
@@ -42,11 +49,10 @@ test-gpu-layer:
 
 test-memcheck:
 	@$(need_gpu)
-	@TEST_UNGUARDED=1 $(on_gpu) run LABEL=memcheck \
+	@TEST_SANITIZED=1 $(on_gpu) run LABEL=memcheck \
 	  RUNNER="compute-sanitizer --tool memcheck --error-exitcode 1 --print-limit 3" \
 	  SPECS="$(or $(SPECS),clamped_bf16 stacked_fp16 tied_down_fp16 tied_gate_bf16 odd_bf16)" \
-	  SUITES="$(or $(SUITES),tiles/one_two tiles/more tiles/no_tokens gradients/adds \
-	  gradients/fp32 keep/keeps_none calls/unaligned calls/partial)"
+	  SUITES="$(or $(SUITES),$(memory_suites))"
 
 fixtures:
 	$(PYTHON) tests/golden/make_fixtures.py

@@ -26,10 +26,13 @@ build := build/test/$(FLAVOR)
 flags := -Wall -Wextra $(if $(filter gpu,$(FLAVOR)),,-Werror)
 ifeq ($(FLAVOR),sanitize)
 flags += -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
-export TEST_UNGUARDED = 1
+export TEST_SANITIZED = 1
 else
 flags += -O3
 endif
+
+# Huge pages, where glibc can have them: the tests of 2^31 elements touch gigabytes.
+export GLIBC_TUNABLES = glibc.malloc.hugetlb=1
 
 libraries := $(CMOCKA_LIBS) $(BLAS_LIBS) -pthread -lm
 ifeq ($(target),cuda)

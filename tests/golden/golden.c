@@ -98,16 +98,23 @@ static void the_reference_is_pytorchs_float64_autograd(void **state) {
   }
 }
 
+static void print_errors(const fixture *f, const trial *t) {
+  printf("note: %-7s %2d x %d tiles, error (over PyTorch's):",
+         t->info.path == TILEMLP_PATH_FUSED ? "fused" : "library", (int)t->info.tiles,
+         (int)t->info.blocks);
+  for (int slot = SLOTS - 1; slot >= 0; --slot) {
+    if (!has_slot(&f->problem, slot)) continue;
+    const double error = t->errors[slot];
+    printf(" %s %.2e (%.2f)", result_name(slot), error, error / f->torch_error[slot]);
+  }
+  putchar('\n');
+}
+
 static void expect_golden(const fixture *f, const trial *t) {
   const bool fp32 = f->problem.layer->dtype == TILEMLP_FP32;
   for (int slot = 0; slot < SLOTS; ++slot) {
     if (!has_slot(&f->problem, slot)) continue;
     const double error = t->errors[slot], theirs = f->torch_error[slot];
-    if (getenv("TEST_VERBOSE")) {
-      printf("note: %-7s %3d tiles %2d blocks  %-12s error %.2e, %.2f of PyTorch's\n",
-             t->info.path == TILEMLP_PATH_FUSED ? "fused" : "library", (int)t->info.tiles,
-             (int)t->info.blocks, result_name(slot), error, error / theirs);
-    }
     if (error <= (fp32 ? 1e-5 : 1.1 * theirs)) continue;
     complain("%s: error %.3g, which is %.3f times PyTorch's", result_name(slot), error,
              error / theirs);
@@ -125,6 +132,7 @@ static void as_accurate_as_pytorch_at_any_tile_count(void **state) {
       if (i == 1) s.options.keep = TILEMLP_KEEP_ALL;
       if (i == 3) s.options.block = (p->intermediate / 32 + 1) * 8;
       const trial t = run_trial(p, s);
+      if (getenv("TEST_VERBOSE")) print_errors(f, &t);
       expect_golden(f, &t);
     }
   }

@@ -1,5 +1,4 @@
 /* The planner stays within any budget, and every kind of schedule that it picks is right. */
-#include "support/bundle.h"
 #include "support/numbers.h"
 #include "support/report.h"
 #include "support/suites.h"
@@ -10,25 +9,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-static tilemlp_context *context;
-
-static int open_context(void **state) {
-  (void)state;
-  const tilemlp_config config = bundle_config(0);
-  return (int)bundle_create(&config, &context).code;
-}
-
-static int close_context(void **state) {
-  (void)state;
-  tilemlp_destroy(context);
-  return 0;
-}
-
 static tilemlp_plan_info plan_for(tilemlp_plan_options options, tilemlp_tile_kind kind,
                                   int64_t value) {
   options.tile = (tilemlp_tile_policy){kind, value};
   tilemlp_plan *plan = NULL;
-  require_ok(tilemlp_plan_create(context, &options, &plan));
+  require_ok(tilemlp_plan_create(shared_context(), &options, &plan));
   const tilemlp_plan_info info = describe_plan(plan);
   tilemlp_plan_destroy(plan);
   if (kind == TILEMLP_TILE_BUDGET && info.workspace_bytes > value) {
@@ -42,12 +27,17 @@ static tilemlp_plan_info plan_for(tilemlp_plan_options options, tilemlp_tile_kin
 static int64_t bytes_asked_for(tilemlp_plan_options options, int64_t budget) {
   options.tile = (tilemlp_tile_policy){TILEMLP_TILE_BUDGET, budget};
   tilemlp_plan *plan = NULL;
-  const tilemlp_status status = tilemlp_plan_create(context, &options, &plan);
+  const tilemlp_status status = tilemlp_plan_create(shared_context(), &options, &plan);
   assert_int_equal(status.code, TILEMLP_TOO_SMALL);
   assert_null(plan);
   assert_non_null(strstr(status.message, "budget"));
   const char *needs = strstr(status.message, "needs ");
   return needs ? strtoll(needs + strlen("needs "), NULL, 10) : 0;
+}
+
+/* More than any plan can use. */
+static int64_t ample_bytes(tilemlp_plan_options options) {
+  return 4 * plan_for(options, TILEMLP_TILE_COUNT, 1).workspace_bytes + 1024;
 }
 
 /* The least budgets mean a step per token and per few units: too slow to run at every size. */
@@ -101,8 +91,9 @@ static void every_kind_of_schedule_that_a_budget_brings(void **state) {
       s.options.path = path;
       s.options.block = blocks[variation % 3];
       if (variation >= 3) s.options.dx = TILEMLP_FP32;
-      const int64_t ample = 4 * plan_for(s.options, TILEMLP_TILE_COUNT, 1).workspace_bytes;
-      for (int64_t bytes = bytes_asked_for(s.options, 1); bytes < ample; bytes += bytes / 16) {
+      const int64_t least = bytes_asked_for(s.options, 1), ample = ample_bytes(s.options);
+      for (int64_t extra = 256; extra < ample; extra += extra / 10) {
+        const int64_t bytes = least + extra;
         const tilemlp_plan_info info = plan_for(s.options, TILEMLP_TILE_BUDGET, bytes);
         if (seen[kind_of(&info)] || !is_quick(&info, p->tokens)) continue;
         seen[kind_of(&info)] = true;
@@ -145,13 +136,11 @@ static scenario random_scenario(dice *d, const problem *p, tilemlp_path path) {
   s.options.partial = below(d, 4) == 0;
 
   const int64_t least = bytes_asked_for(s.options, 1);
-  int64_t bytes = between(d, least, 2 * plan_for(s.options, TILEMLP_TILE_COUNT, 1).workspace_bytes);
-  for (bytes = bytes < least ? least : bytes;; bytes += bytes / 16) {
-    const tilemlp_plan_info info = plan_for(s.options, TILEMLP_TILE_BUDGET, bytes);
-    if (is_quick(&info, p->tokens)) break;
+  for (int64_t extra = between(d, 1024, ample_bytes(s.options));; extra += extra / 10) {
+    s.options.tile.value = least + extra;
+    const tilemlp_plan_info info = plan_for(s.options, TILEMLP_TILE_BUDGET, least + extra);
+    if (is_quick(&info, p->tokens)) return s;
   }
-  s.options.tile.value = bytes;
-  return s;
 }
 
 static void random_tokens_budgets_and_options(void **state) {
@@ -181,5 +170,5 @@ int test_budgets(void) {
       TEST(every_kind_of_schedule_that_a_budget_brings),
       TEST(random_tokens_budgets_and_options),
   };
-  return cmocka_run_group_tests(tests, open_context, close_context);
+  return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -25,10 +25,8 @@ static void describes_itself(void **state) {
   (void)state;
   const problem *p = usual_problem();
   const tilemlp_config config = bundle_config(0);
-  tilemlp_context *context = NULL;
   tilemlp_context_info info = TILEMLP_INIT(tilemlp_context_info);
-  require_ok(bundle_create(&config, &context));
-  require_ok(tilemlp_context_describe(context, &info));
+  require_ok(tilemlp_context_describe(shared_context(), &info));
   assert_string_equal(info.name, p->layer->name);
   assert_string_equal(info.target, device_is_gpu() ? "cuda" : "cpu");
   assert_int_equal(info.hidden, p->layer->hidden);
@@ -36,15 +34,6 @@ static void describes_itself(void **state) {
   assert_int_equal(info.dtype, p->layer->dtype);
   assert_memory_equal(info.shapes, p->shapes, PARAM_SLOTS * sizeof *p->shapes);
   assert_memory_equal(config.shapes, p->shapes, PARAM_SLOTS * sizeof *p->shapes);
-  tilemlp_destroy(context);
-}
-
-/* Makes `guest` use the host's context, and its workspace, which must be large enough. */
-static void move_in(trial *guest, const trial *host) {
-  tilemlp_plan_destroy(guest->plan);
-  require_ok(tilemlp_plan_create(host->context, &guest->scenario.options, &guest->plan));
-  guest->args.workspace = host->args.workspace;
-  guest->args.workspace_bytes = host->args.workspace_bytes;
 }
 
 static void two_forwards_then_both_backwards_on_one_workspace(void **state) {
@@ -60,7 +49,8 @@ static void two_forwards_then_both_backwards_on_one_workspace(void **state) {
       trial first = trial_open(longer, s);
       s.options.tokens = shorter.tokens;
       trial second = trial_open(&shorter, s);
-      move_in(&second, &first);
+      second.args.workspace = first.args.workspace;
+      second.args.workspace_bytes = first.args.workspace_bytes;
 
       /* Not through trial_forward, so that each call finds what the last one left. */
       require_ok(tilemlp_forward(first.plan, &first.args));
@@ -89,7 +79,10 @@ static void repeats_bit_for_bit(void **state) {
   want(&s, p, TILEMLP_DOWN, TILEMLP_FP32); /* where no rounding hides a change of order */
   FOR_EACH_PATH(path) {
     s.options.path = path;
-    trial first = trial_open(p, s), other = trial_open(p, s);
+    s.fresh_context = false;
+    trial first = trial_open(p, s);
+    s.fresh_context = true;
+    trial other = trial_open(p, s);
     step(&first);
     for (int round = 0; round < 2; ++round) {
       trial_reset(&other);
@@ -135,15 +128,12 @@ static void x_may_be_dy(void **state) {
   const size_t bytes = (size_t)(slot_count(&p, SLOT_X) * element_bytes(p.layer->dtype));
   memcpy(p.inputs[SLOT_Y], p.inputs[SLOT_X], bytes);
   problem_solve(&p);
-  if (memcmp(p.inputs[SLOT_Y], p.inputs[SLOT_X], bytes) == 0) {
-    trial t = trial_open(&p, usual_scenario(&p, TILEMLP_TILE_AUTO, 0));
-    t.args.dy = t.args.x;
-    step(&t);
-    trial_check(&t);
-    trial_close(&t);
-  } else {
-    complain("a row lies on a kink: choose another seed");
-  }
+  assert_memory_equal(p.inputs[SLOT_Y], p.inputs[SLOT_X], bytes); /* no row lay on a kink */
+  trial t = trial_open(&p, usual_scenario(&p, TILEMLP_TILE_AUTO, 0));
+  t.args.dy = t.args.x;
+  step(&t);
+  trial_check(&t);
+  trial_close(&t);
   problem_free(&p);
 }
 
@@ -180,12 +170,15 @@ static void partial_results_of_a_slice(void **state) {
 static void few_multiprocessors(void **state) {
   (void)state;
   const problem *p = usual_problem();
-  const int32_t limits[] = {1, 5, 1000};
+  const int32_t limits[] = {2, 5, 1000};
   for (int i = 0; i < 3; ++i) {
     scenario s = usual_scenario(p, TILEMLP_TILE_COUNT, 1 + i % 2);
     s.multiprocessors = limits[i];
     run_on_each_path(p, s);
   }
+  scenario lone = usual_scenario(p, TILEMLP_TILE_AUTO, 0);
+  lone.multiprocessors = 1; /* too few for a cluster */
+  run_trial(p, lone);
 }
 
 static void tf32_products(void **state) {
@@ -204,6 +197,7 @@ static void replays_from_a_cuda_graph(void **state) {
   const problem *p = usual_problem();
   scenario s = usual_scenario(p, TILEMLP_TILE_COUNT, 2);
   add_all(&s);
+  s.fresh_context = true;
   FOR_EACH_PATH(path) {
     s.options.path = path;
     trial t = trial_open(p, s);

@@ -4,6 +4,7 @@
 #include "support/suites.h"
 #include "support/trial.h"
 
+#include <math.h>
 #include <string.h>
 
 static void adds_to_what_the_buffers_hold(void **state) {
@@ -83,9 +84,10 @@ static void a_tie_under_both_names_has_one_gradient(void **state) {
   trial_close(&t);
 }
 
-/* Every unit's gate is the row's value. The results fit fp16, so all of them must be finite. */
+/* Every unit's gate is the row's value. The results fit fp16, so all of them must be finite.
+ * One mild row keeps the gradients of a saturating activation from underflowing altogether. */
 static problem steep_problem(const variant *layer) {
-  static const double gates[] = {11, -11, 40, -40, 256, -256};
+  static const double gates[] = {11, -11, 40, -40, 256, -256, 1};
   enum { ROWS = sizeof gates / sizeof *gates };
   problem p = problem_draw(layer, ROWS, 0, 6);
   for (int slot = TILEMLP_GATE_BIAS; slot <= SLOT_X; ++slot) {
@@ -100,7 +102,8 @@ static problem steep_problem(const variant *layer) {
     store_element(p.inputs[gate.slot], layer->dtype, gate.index, 1.0 / 8);
   }
   for (int64_t i = 0; i < slot_count(&p, SLOT_Y); ++i) {
-    store_element(p.inputs[SLOT_Y], layer->dtype, i, random_value(8, i) / 256);
+    const double steepness = fmax(fabs(gates[i / layer->hidden]), 16);
+    store_element(p.inputs[SLOT_Y], layer->dtype, i, random_value(8, i) / steepness);
   }
   problem_solve(&p);
   return p;

@@ -8,9 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Sanitizers also catch stray reads, but only if an allocation ends where its buffer does. */
 static int64_t guard_bytes(void) {
-  return getenv("TEST_UNGUARDED") ? 0 : 4096;
+  return under_sanitizer() ? 0 : 4096;
 }
 
 buffer buffer_new(int64_t bytes, int64_t offset) {

@@ -32,7 +32,24 @@ void *device_stream(void) {
   return stream;
 }
 
+/* Programs that share a card queue for the driver in cudaMalloc, so most buffers are cut from one
+ * allocation, which starts afresh whenever the last of them is freed. */
+enum { ARENA_BYTES = 256 << 20 };
+static struct {
+  void *start;
+  int64_t used, buffers;
+} arena;
+
+static void *cut_from_arena(int64_t bytes) {
+  if (!arena.start) require(cudaMalloc(&arena.start, ARENA_BYTES));
+  void *data = (char *)arena.start + arena.used;
+  arena.used += (bytes / 256 + 1) * 256;
+  ++arena.buffers;
+  return data;
+}
+
 void *device_allocate(int64_t bytes) {
+  if (!under_sanitizer() && arena.used + bytes < ARENA_BYTES) return cut_from_arena(bytes);
   void *data = NULL;
   require(cudaMalloc(&data, bytes ? (size_t)bytes : 1));
   return data;
@@ -45,7 +62,11 @@ void *device_allocate_zeros(int64_t bytes) {
 }
 
 void device_free(void *data) {
-  require(cudaFree(data));
+  if ((uintptr_t)data - (uintptr_t)arena.start >= ARENA_BYTES || !arena.start) {
+    require(cudaFree(data));
+  } else if (--arena.buffers == 0) {
+    arena.used = 0;
+  }
 }
 
 void device_fill(void *data, int byte, int64_t bytes) {

@@ -32,20 +32,17 @@ void require_ok(tilemlp_status status) {
   fail();
 }
 
+tilemlp_context *shared_context(void) {
+  static tilemlp_context *context;
+  const tilemlp_config config = bundle_config(0);
+  if (!context) require_ok(bundle_create(&config, &context));
+  return context;
+}
+
 const char *why_not_fused(void) {
-  static char reason[256];
-  static bool asked;
-  if (!asked) {
-    const tilemlp_config config = bundle_config(0);
-    tilemlp_context *context = NULL;
-    tilemlp_context_info info = TILEMLP_INIT(tilemlp_context_info);
-    require_ok(bundle_create(&config, &context));
-    require_ok(tilemlp_context_describe(context, &info));
-    if (info.why_not_fused) snprintf(reason, sizeof reason, "%s", info.why_not_fused);
-    tilemlp_destroy(context);
-    asked = true;
-  }
-  return reason[0] ? reason : NULL;
+  tilemlp_context_info info = TILEMLP_INIT(tilemlp_context_info);
+  require_ok(tilemlp_context_describe(shared_context(), &info));
+  return info.why_not_fused;
 }
 
 problem solved_problem(int64_t tokens, uint64_t seed) {
@@ -80,14 +77,6 @@ scenario usual_scenario(const problem *p, tilemlp_tile_kind kind, int64_t value)
   s.options.keep = TILEMLP_KEEP_NONE;
   want_all(&s, p, p->layer->dtype);
   return s;
-}
-
-tilemlp_config problem_config(const problem *p) {
-  tilemlp_config config = TILEMLP_INIT(tilemlp_config);
-  config.dtype = p->layer->dtype;
-  if (p->intermediate != p->layer->intermediate) config.intermediate = p->intermediate;
-  for (int slot = 0; slot < PARAM_SLOTS; ++slot) config.shapes[slot] = p->shapes[slot];
-  return config;
 }
 
 tilemlp_plan_info describe_plan(const tilemlp_plan *plan) {
@@ -175,13 +164,25 @@ static tilemlp_args make_args(const trial *t) {
   return args;
 }
 
+/* A context of its own is made from the problem's shapes, as a caller's would be. */
+static tilemlp_context *context_for(const problem *p, const scenario *s) {
+  const bool sliced = p->intermediate != p->layer->intermediate;
+  if (!sliced && !s->multiprocessors && !s->tf32 && !s->fresh_context) return shared_context();
+  tilemlp_config config = TILEMLP_INIT(tilemlp_config);
+  config.dtype = p->layer->dtype;
+  config.intermediate = sliced ? p->intermediate : 0;
+  config.multiprocessors = s->multiprocessors;
+  config.tf32 = s->tf32;
+  for (int slot = 0; slot < PARAM_SLOTS; ++slot) config.shapes[slot] = p->shapes[slot];
+  tilemlp_context *context = NULL;
+  require_ok(bundle_create(&config, &context));
+  return context;
+}
+
 trial trial_open(const problem *p, scenario s) {
   trial t = {.problem = p, .scenario = s};
   describe_trial(&t);
-  tilemlp_config config = problem_config(p);
-  config.multiprocessors = s.multiprocessors;
-  config.tf32 = s.tf32;
-  require_ok(bundle_create(&config, &t.context));
+  t.context = context_for(p, &s);
   require_ok(tilemlp_plan_create(t.context, &s.options, &t.plan));
   t.info = describe_plan(t.plan);
   describe_trial(&t);
@@ -204,7 +205,7 @@ void trial_close(trial *t) {
   buffer_free(&t->workspace);
   buffer_free(&t->saved);
   tilemlp_plan_destroy(t->plan);
-  tilemlp_destroy(t->context);
+  if (t->context != shared_context()) tilemlp_destroy(t->context);
 }
 
 void trial_reset(trial *t) {

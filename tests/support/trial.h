@@ -13,6 +13,7 @@ typedef struct scenario {
   int64_t scratch_offset; /* the bytes that workspace and saved lie past one */
   int32_t multiprocessors;
   bool tf32;
+  bool fresh_context; /* one that has never run anything */
 } scenario;
 
 typedef struct trial {
@@ -35,6 +36,9 @@ bool is_small_layer(void);
 
 /* Rounded down to a multiple of 8, which the fused path can take. */
 int64_t half_the_units(void);
+
+/* With the default config. It lasts as long as the program. */
+tilemlp_context *shared_context(void);
 
 /* The bundle's reason, or NULL where it has the fused path. */
 const char *why_not_fused(void);
@@ -59,9 +63,6 @@ void add_all(scenario *s);
 
 /* Fails the test unless the status is TILEMLP_OK. */
 void require_ok(tilemlp_status status);
-
-/* A config made from the problem's own shapes. */
-tilemlp_config problem_config(const problem *p);
 
 tilemlp_plan_info describe_plan(const tilemlp_plan *plan);
 
