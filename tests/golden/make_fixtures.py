@@ -66,7 +66,7 @@ def draw_inputs(spec):
     hidden, units = spec["hidden"], spec["intermediate"]
     linears = {"gate_up": (2 * units, hidden)}
     if spec["layout"] == "separate":
-        linears = {name: (units, hidden) for name in (["gate", "up"] if spec["gated"] else ["up"])}
+        linears = dict.fromkeys(["gate", "up"] if spec["gated"] else ["up"], (units, hidden))
     linears["down"] = (hidden, units)
 
     shapes_and_scales = {"x": ((TOKENS, hidden), 1), "dy": ((TOKENS, hidden), 1)}
