@@ -110,8 +110,7 @@ tilemlp_product tilemlp_resolve_step(const tilemlp_call *call, const tilemlp_til
                       (out->source == TILEMLP_SOURCE_Y && call->plan->options.partial)},
       .terms = tilemlp_term_count(step),
       .bias = step->bias ? tilemlp_resolve(call, tile, step->bias).data : NULL,
-      .bias_scale = step->bias_scale,
-      .round_once = out->source == TILEMLP_SOURCE_GRAD};
+      .bias_scale = step->bias_scale};
   for (int i = 0; i < product.terms; i++) {
     const tilemlp_view *left = step->terms[i][0];
     const tilemlp_view *right = step->terms[i][1];

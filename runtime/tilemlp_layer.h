@@ -103,7 +103,6 @@ typedef struct tilemlp_product {
   tilemlp_matrix left[TILEMLP_MAX_TERMS], right[TILEMLP_MAX_TERMS];
   const void *bias; /* one value per column, or NULL; only on a sum that is not added to */
   float bias_scale;
-  bool round_once; /* otherwise a target may round a 16-bit result after each term */
 } tilemlp_product;
 
 /* The activation's operands, all in the spec's type and untransposed. `pre` is {G, U}, or {U} for

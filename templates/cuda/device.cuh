@@ -16,9 +16,6 @@
 
 namespace {
 
-/* cuBLAS needs 16 KiB of workspace, and the smallest panel as much again. */
-constexpr int64_t kMinStaging = 32 << 10;
-
 #if LAYER_CAN_FUSE
 /* Its launch bound tells the host whether this build has code for sm_90a. */
 __global__ void __launch_bounds__(kHasWgmma ? 64 : 32) wgmma_probe() {}
@@ -59,8 +56,8 @@ inline void describe_machines(const State &state, tilemlp_device *device) {
   library.workers = state.multiprocessors;
   library.item_rows = 128;
   library.item_cols = 256;
-  library.min_staging = kMinStaging;
-  library.max_staging = 32 << 20;
+  library.min_staging = 2 * kCublasLeast;
+  library.max_staging = 128 << 20;
 
   /* The fused kernels hide their traffic, so a byte costs only the power that it draws. */
   tilemlp_machine &fused = device->fused = library;

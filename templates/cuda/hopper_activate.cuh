@@ -13,21 +13,18 @@ struct Activate {
   Work<1> work;
 
   struct Epilogue {
-    static constexpr int kUnroll = kSlices;
-    static constexpr int kPatchesEach = Projection<kUnits>::kPatches / kSlices;
+    static constexpr int kSlices = Projection<kUnits>::kPatches;
+    static constexpr bool kUnrolled = true;
     const tilemlp_pointwise &out;
     Projection<kUnits> projection{};
     Corner corner{};
 
     DEVICE void run_slice(const Consumer &consumer, int slice) {
-#pragma unroll
-      for (int i = 0; i < kPatchesEach; i++) {
-        const Pre pre = projection.take(consumer);
-        const Place here = corner.patch((slice * kPatchesEach) + i);
-        if (!here.inside(out.rows, out.units)) continue;
-        if (out.pre[0].data) pre.store<Aligned>(out.pre, here.row, here.col);
-        if (out.value.data) store_activation<Aligned>(out, here.row, here.col, pre);
-      }
+      const Pre pre = projection.take(consumer.scratch());
+      const Place here = corner.patch(slice);
+      if (!here.inside(out.rows, out.units)) return;
+      if (out.pre[0].data) pre.store<Aligned>(out.pre, here.row, here.col);
+      if (out.value.data) store_activation<Aligned>(out, here.row, here.col, pre);
     }
   };
 

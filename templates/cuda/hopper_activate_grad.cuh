@@ -21,30 +21,17 @@ struct BackprojectOperands {
   }
 };
 
-template <int kUnits> struct Backprojection {
-  static constexpr int kPatches = 2 * kUnits / kPatchCols;
-
-  Held<kPatches> held;
-
-  static DEVICE void produce(Producer &producer, const BackprojectOperands &from,
-                             const Item &item) {
-    const Panel dy{&from.dy, item.row, kLeftBoxes, true, false};
-    const Panel weight{&from.weight, item.col, kUnits / kBox, kDownKMajor, true};
+template <int kUnits>
+DEVICE void produce_backprojection(Producer &producer, const BackprojectOperands &from,
+                                   const Item &item) {
+  const Panel dy{&from.dy, item.row, kLeftBoxes, true, false};
+  const Panel weight{&from.weight, item.col, kUnits / kBox, kDownKMajor, true};
 #pragma unroll 1
-    for (int step = 0; step < kHiddenSteps; step++) producer.load_step(step, dy, weight);
-  }
+  for (int step = 0; step < kHiddenSteps; step++) producer.load_step(step, dy, weight);
+}
 
-  /* Multiplies while `epilogue` runs, then holds the result. */
-  template <class Epilogue> DEVICE void consume(Consumer &consumer, Epilogue &epilogue) {
-    Accumulators<kUnits> sums;
-    consumer.multiply<true, kDownKMajor>(sums, kHiddenSteps, epilogue);
-#pragma unroll
-    for (int patch = 0; patch < kPatches; patch++) held.fragments[patch] = round_patch(sums, patch);
-  }
-};
-
-/* Recomputes G and U in the same kernel, so that they stay in registers too. All three are held
- * only during the next item's dA, whose accumulators are half as many as those of G and U. */
+/* Recomputes G and U in the same kernel, so that they do not reach memory either. While the next
+ * item's G and U are multiplied, this one's wait in registers and its dA in the warps' scratch. */
 struct ActivateGradRecomputed {
   static constexpr int kUnits = kItemCols / 2;
 
@@ -54,17 +41,29 @@ struct ActivateGradRecomputed {
   Work<1> work;
 
   struct Epilogue {
-    static constexpr int kUnroll = kSlices;
-    static_assert(Projection<kUnits>::kPatches == kSlices);
+    static constexpr int kSlices = Projection<kUnits>::kPatches;
+    static constexpr bool kUnrolled = true;
+    static_assert(kSlices * kPatchBytes <= kWarpScratchBytes);
     const tilemlp_pointwise &out;
     Projection<kUnits> projection{};
-    Backprojection<kUnits> backprojection{};
     Corner corner{};
 
+    DEVICE void hold(const Consumer &consumer, const Item &item,
+                     const Accumulators<kUnits> &value_grad) {
+      __syncwarp();
+#pragma unroll
+      for (int patch = 0; patch < kSlices; patch++) {
+        write_fragment(consumer.scratch() + (patch * kPatchBytes), round_patch(value_grad, patch));
+      }
+      __syncwarp();
+      corner = Corner::of(consumer, item);
+    }
+
     DEVICE void run_slice(const Consumer &consumer, int slice) {
-      const Pre pre = projection.take(consumer);
+      const uint32_t scratch = consumer.scratch() + (slice * kPatchBytes);
       const Chunk value_grad =
-          to_chunk(consumer.scratch() + (kSides * kPatchBytes), backprojection.held.take());
+          bit_cast<Chunk>(read_swapped(scratch)); /* which frees that scratch */
+      const Pre pre = projection.take(scratch);
       const Place here = corner.patch(slice);
       if (!here.inside(out.rows, out.units)) return;
       store_activation_grad<Aligned>(out, here.row, here.col, pre, value_grad);
@@ -72,16 +71,17 @@ struct ActivateGradRecomputed {
   };
 
   DEVICE void produce(Producer &producer, const Item &item) const {
-    Backprojection<kUnits>::produce(producer, backproject, item);
     Projection<kUnits>::produce(producer, project, item);
+    produce_backprojection<kUnits>(producer, backproject, item);
   }
 
   DEVICE void consume(Consumer &consumer, Mailbox &mailbox) const {
     Epilogue epilogue{out};
     while (const Item item = mailbox.receive()) {
-      epilogue.backprojection.consume(consumer, epilogue);
-      epilogue.projection.consume(consumer, project, item, NoEpilogue{});
-      epilogue.corner = Corner::of(consumer, item);
+      epilogue.projection.consume(consumer, project, item, epilogue);
+      Accumulators<kUnits> value_grad;
+      consumer.multiply<true, kDownKMajor>(value_grad, kHiddenSteps);
+      epilogue.hold(consumer, item, value_grad);
     }
     consumer.drain(epilogue);
   }
@@ -97,10 +97,11 @@ struct ActivateGradKept {
   Work<1> work;
 
   struct Epilogue {
-    static constexpr int kUnroll = 1;
+    static constexpr int kSlices = 2 * kUnits / kPatchCols;
+    static constexpr bool kUnrolled = false;
     static constexpr int kAhead = kWarpScratchBytes / (kSides * kPatchBytes);
     const tilemlp_pointwise &out;
-    Backprojection<kUnits> backprojection{};
+    Held<kSlices> held{};
     Corner corner{};
 
     static DEVICE uint32_t slot(const Consumer &consumer, unsigned patch, int side) {
@@ -111,7 +112,7 @@ struct ActivateGradKept {
      */
     DEVICE void fetch(const Consumer &consumer, int patch) const {
       const Place here = corner.patch(patch);
-      if (patch < Backprojection<kUnits>::kPatches && here.inside(out.rows, out.units)) {
+      if (patch < kSlices && here.inside(out.rows, out.units)) {
 #pragma unroll
         for (int side = 0; side < kSides; side++) {
           ptx::copy_16_bytes_async(slot(consumer, patch, side) + (16 * ptx::lane()),
@@ -121,42 +122,43 @@ struct ActivateGradKept {
       ptx::commit_copies();
     }
 
-    DEVICE void start(const Consumer &consumer, const Item &item) {
+    DEVICE void hold(const Consumer &consumer, const Item &item,
+                     const Accumulators<kUnits> &value_grad) {
+#pragma unroll
+      for (int patch = 0; patch < kSlices; patch++)
+        held.fragments[patch] = round_patch(value_grad, patch);
       corner = Corner::of(consumer, item);
 #pragma unroll
       for (int patch = 0; patch < kAhead; patch++) fetch(consumer, patch);
     }
 
     DEVICE void run_slice(const Consumer &consumer, int slice) {
+      ptx::wait_for_copies<kAhead - 1>();
+      Pre pre;
 #pragma unroll
-      for (int lower = 0; lower < 2; lower++) {
-        const int patch = (2 * slice) + lower;
-        ptx::wait_for_copies<kAhead - 1>();
-        Pre pre;
-#pragma unroll
-        for (int side = 0; side < kSides; side++) {
-          pre.chunks[side] =
-              bit_cast<Chunk>(ptx::load_shared(slot(consumer, patch, side) + (16 * ptx::lane())));
-        }
-        const Chunk value_grad = to_chunk(slot(consumer, patch, 0), backprojection.held.take());
-        __syncwarp();
-        fetch(consumer, patch + kAhead);
-        const Place here = corner.patch(patch);
-        if (!here.inside(out.rows, out.units)) continue;
-        store_activation_grad<Aligned>(out, here.row, here.col, pre, value_grad);
+      for (int side = 0; side < kSides; side++) {
+        pre.chunks[side] =
+            bit_cast<Chunk>(ptx::load_shared(slot(consumer, slice, side) + (16 * ptx::lane())));
       }
+      const Chunk value_grad = to_chunk(slot(consumer, slice, 0), held.take());
+      __syncwarp();
+      fetch(consumer, slice + kAhead);
+      const Place here = corner.patch(slice);
+      if (!here.inside(out.rows, out.units)) return;
+      store_activation_grad<Aligned>(out, here.row, here.col, pre, value_grad);
     }
   };
 
   DEVICE void produce(Producer &producer, const Item &item) const {
-    Backprojection<kUnits>::produce(producer, backproject, item);
+    produce_backprojection<kUnits>(producer, backproject, item);
   }
 
   DEVICE void consume(Consumer &consumer, Mailbox &mailbox) const {
     Epilogue epilogue{out};
     while (const Item item = mailbox.receive()) {
-      epilogue.backprojection.consume(consumer, epilogue);
-      epilogue.start(consumer, item);
+      Accumulators<kUnits> value_grad;
+      consumer.multiply<true, kDownKMajor>(value_grad, kHiddenSteps, epilogue);
+      epilogue.hold(consumer, item, value_grad);
     }
     consumer.drain(epilogue);
   }

@@ -104,7 +104,6 @@ struct Mailbox {
     return {uniform(mail.x), uniform(mail.y), uniform(mail.z)};
   }
 };
-static_assert(kSlices > kStages);
 
 constexpr int kThreads = 32 * (kConsumerWarps + 4);
 

@@ -8,8 +8,6 @@
 #include "hopper_ptx.cuh"
 #include "launch.cuh"
 
-#include <type_traits>
-
 namespace {
 
 constexpr int kClusterSize = 2;
@@ -21,13 +19,12 @@ constexpr int kBox = 64, kBoxBytes = kBox * kBox * 2;
 constexpr int kLeftBoxes = kItemRows / kBox;
 constexpr int kStages = 4, kStageBytes = (kLeftBoxes + (kItemCols / kBox)) * kBoxBytes;
 
-/* An epilogue is cut into this many slices, and a main loop has a step for each. */
-constexpr int kSlices = 8;
-
 /* Offsets in shared memory. */
 constexpr int kWarpScratchBytes = 4096;
 constexpr int kScratchOffset = kStages * kStageBytes;
-constexpr int kMailOffset = kScratchOffset + (kConsumerWarps * kWarpScratchBytes);
+constexpr int kBiasOffset = kScratchOffset + (kConsumerWarps * kWarpScratchBytes);
+constexpr int kBiasBytes = kItemCols * 2; /* twice: this item's and the next one's */
+constexpr int kMailOffset = kBiasOffset + (2 * kBiasBytes);
 constexpr int kMailBarrierOffset = kMailOffset + 16;
 constexpr int kFullOffset = kMailBarrierOffset + 8;
 constexpr int kEmptyOffset = kFullOffset + (8 * kStages);
@@ -54,9 +51,10 @@ inline const char *map_operand(const tilemlp_queue *queue, const tilemlp_matrix 
   return result == CUDA_SUCCESS ? nullptr : "the driver refused a tensor map";
 }
 
-/* TMA reads zeros past an operand's end, so a loop may be padded to the slices that it hosts. */
+/* A loop that is longer than the ring keeps a cluster's warps within one item of each other, which
+ * the mailbox and the bias rely on. TMA reads zeros past an operand's end. */
 __host__ DEVICE constexpr int padded_steps(int steps) {
-  return steps < kSlices ? kSlices : steps;
+  return steps > kStages ? steps : kStages + 1;
 }
 
 /* ---- The ring ---- */
@@ -145,8 +143,6 @@ template <bool kKMajor> DEVICE uint64_t describe(uint32_t boxes, int part) {
  * the same two in the row 8 further down. */
 template <int kCols> using Accumulators = float[kCols / 2];
 
-struct NoEpilogue {};
-
 struct Consumer {
   Ring ring;
   int warp;
@@ -182,36 +178,49 @@ struct Consumer {
     ring.count++;
   }
 
-  /* sums = the next `steps` stages, multiplied. The tensor cores work on their own, so between
-   * steps the threads run the epilogue of the item before, a slice at a time. That hides its
-   * arithmetic, and spreads its memory traffic over the loop. */
-  template <bool kLeftKMajor, bool kRightKMajor, int kCount, class Epilogue>
-  DEVICE void multiply(float (&sums)[kCount], int steps, Epilogue &&epilogue) {
-    using Plain = std::decay_t<Epilogue>;
-    multiply_step<kLeftKMajor, kRightKMajor>(sums, true);
-    int step = 1;
-    if constexpr (!std::is_same_v<Plain, NoEpilogue>) {
-      const int gap = max(1, steps / (kSlices + 1));
-#pragma unroll(Plain::kUnroll)
-      for (int slice = 0; slice < kSlices; slice++) {
-#pragma unroll 1
-        for (; step < (slice + 1) * gap; step++)
-          multiply_step<kLeftKMajor, kRightKMajor>(sums, false);
-        epilogue.run_slice(*this, slice);
-      }
-    }
-#pragma unroll 1
-    for (; step < steps; step++) multiply_step<kLeftKMajor, kRightKMajor>(sums, false);
+  template <int kCount> DEVICE void finish(float (&sums)[kCount]) const {
     ptx::wgmma_wait<0>();
     release_previous();
 #pragma unroll
     for (float &sum : sums) ptx::pin(sum);
   }
 
+  /* sums = the next `steps` stages, multiplied. The tensor cores work on their own, so between
+   * steps the threads run the epilogue of the item before, a slice at a time. That hides its
+   * arithmetic, and spreads its memory traffic over the loop. */
+  template <bool kLeftKMajor, bool kRightKMajor, int kCount, class Epilogue>
+  DEVICE void multiply(float (&sums)[kCount], int steps, Epilogue &epilogue) {
+    multiply_step<kLeftKMajor, kRightKMajor>(sums, true);
+    int step = 1;
+    const auto run_until = [&](int end) {
+#pragma unroll 1
+      for (; step < end; step++) multiply_step<kLeftKMajor, kRightKMajor>(sums, false);
+    };
+#pragma unroll(Epilogue::kUnrolled ? Epilogue::kSlices : 1)
+    for (int slice = 0; slice < Epilogue::kSlices; slice++) {
+      run_until((slice + 1) * steps / (Epilogue::kSlices + 1));
+      epilogue.run_slice(*this, slice);
+    }
+    run_until(steps);
+    finish(sums);
+  }
+
+  /* The same with no epilogue, straight after another loop. With its first step peeled, ptxas would
+   * start it before that loop's sums are packed, and have no room for both. */
+  template <bool kLeftKMajor, bool kRightKMajor, int kCount>
+  DEVICE void multiply(float (&sums)[kCount], int steps) {
+#pragma unroll
+    for (float &sum : sums) sum = 0;
+#pragma unroll 1
+    for (int step = 0; step < steps; step++)
+      multiply_step<kLeftKMajor, kRightKMajor>(sums, step == 0);
+    finish(sums);
+  }
+
   /* The last item's epilogue has no loop to hide in. */
   template <class Epilogue> DEVICE void drain(Epilogue &epilogue) const {
-#pragma unroll 1
-    for (int slice = 0; slice < kSlices; slice++) epilogue.run_slice(*this, slice);
+#pragma unroll(Epilogue::kUnrolled ? Epilogue::kSlices : 1)
+    for (int slice = 0; slice < Epilogue::kSlices; slice++) epilogue.run_slice(*this, slice);
   }
 };
 

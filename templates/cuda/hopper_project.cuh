@@ -28,9 +28,9 @@ struct ProjectOperands {
 template <int kUnits> struct Projection {
   static constexpr int kCols = kSides * kUnits, kColsEach = kCols / LAYER_PROJECTIONS;
   static constexpr int kPatches = 2 * kUnits / kPatchCols;
-  static constexpr int kBiasOffset = kWarpScratchBytes / 2;
 
   Held<kPatches> held[kSides];
+  uint32_t bias_offset = 0;
 
   static DEVICE int first_col(const Item &item) { return LAYER_PAIRED ? 2 * item.col : item.col; }
 
@@ -52,11 +52,11 @@ template <int kUnits> struct Projection {
   /* Multiplies while `epilogue` runs, then holds the result. */
   template <class Epilogue>
   DEVICE void consume(Consumer &consumer, const ProjectOperands &from, const Item &item,
-                      Epilogue &&epilogue) {
-    if (LAYER_BIAS) fetch_bias(consumer, from, item);
+                      Epilogue &epilogue) {
+    if (LAYER_BIAS) fetch_bias(from, item);
     Accumulators<kCols> sums;
     consumer.multiply<true, kUpKMajor>(sums, kHiddenSteps, epilogue);
-    if (LAYER_BIAS) add_bias(consumer, sums);
+    if (LAYER_BIAS) add_bias(sums);
 #pragma unroll
     for (int i = 0; i < kSides * kPatches; i++) {
       const int side = i / kPatches;
@@ -69,33 +69,32 @@ template <int kUnits> struct Projection {
     }
   }
 
-  DEVICE Pre take(const Consumer &consumer) {
+  DEVICE Pre take(uint32_t scratch) {
     Pre pre;
 #pragma unroll
-    for (int side = 0; side < kSides; side++) {
-      pre.chunks[side] = to_chunk(consumer.scratch() + (side * kPatchBytes), held[side].take());
-    }
+    for (int side = 0; side < kSides; side++)
+      pre.chunks[side] = to_chunk(scratch, held[side].take());
     return pre;
   }
 
   /* The bias goes in before the rounding, or a value near a kink could change sides. It travels to
-   * the warp's scratch during the main loop. */
-  static DEVICE void fetch_bias(const Consumer &consumer, const ProjectOperands &from,
-                                const Item &item) {
+   * shared memory during the main loop. Every warp copies all of it to the one place, so that none
+   * has to wait for another. */
+  DEVICE void fetch_bias(const ProjectOperands &from, const Item &item) {
     const int within = ptx::lane() * kChunk;
     const int col = first_col(item) + (within % kColsEach);
-    __syncwarp();
+    bias_offset ^= kBiasBytes;
     if (within < kCols && col < from.cols) {
-      ptx::copy_16_bytes_async(consumer.scratch() + kBiasOffset + (2 * within),
+      ptx::copy_16_bytes_async(shared_base() + kBiasOffset + bias_offset + (2 * within),
                                from.biases[within / kColsEach] + col);
     }
+    ptx::commit_copies();
   }
 
-  static DEVICE void add_bias(const Consumer &consumer, Accumulators<kCols> &sums) {
-    ptx::commit_copies();
+  DEVICE void add_bias(Accumulators<kCols> &sums) const {
     ptx::wait_for_copies<0>();
     __syncwarp();
-    const uint32_t mine = consumer.scratch() + kBiasOffset + (ptx::lane() % 4 * 4);
+    const uint32_t mine = shared_base() + kBiasOffset + bias_offset + (ptx::lane() % 4 * 4);
 #pragma unroll
     for (int group = 0; group < kCols / 8; group++) {
       const uint32_t pair = ptx::load_shared_word(mine + (16 * group));

@@ -17,7 +17,8 @@ struct Destination {
 };
 
 struct SumEpilogue {
-  static constexpr int kUnroll = 1;
+  static constexpr int kSlices = kItemCols / kPatchCols;
+  static constexpr bool kUnrolled = false;
   static_assert(kSlices * kPatchBytes <= kWarpScratchBytes);
 
   const Destination *destinations;

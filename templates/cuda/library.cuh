@@ -11,6 +11,9 @@ constexpr cudaDataType kCublasElement = LAYER_BF16   ? CUDA_R_16BF
                                         : LAYER_FP16 ? CUDA_R_16F
                                                      : CUDA_R_32F;
 
+/* With less workspace than this, cuBLAS may refuse a product. */
+constexpr int64_t kCublasLeast = 16 << 10;
+
 template <class T>
 tilemlp_matrix part_of(const tilemlp_matrix &m, int64_t row, int64_t rows, int64_t col,
                        int64_t cols) {
@@ -43,31 +46,35 @@ inline const char *multiply_directly(const tilemlp_queue *queue, const tilemlp_p
   const tilemlp_sum &sum = product.sum;
   STEP(cublasSetWorkspace(state_of(queue).cublas, queue->staging, queue->staging_bytes));
 
-  /* The bias goes in first, so that the product is rounded with it. */
   if (product.bias) STEP(merge(queue, sum, tilemlp_matrix{}, product.bias, product.bias_scale));
   return add_terms(queue, product, 0, 0, sum.out, sum.fp32, sum.add || product.bias);
 }
 
-/* cuBLAS knows no carry, so such a sum passes through fp32 panels in half of the staging. */
+/* cuBLAS knows no carry, and may round a product before it adds it to a 16-bit result. So such sums
+ * pass through fp32 panels in the staging, after a quarter for cuBLAS itself. */
 inline const char *multiply_in_panels(const tilemlp_queue *queue, const tilemlp_product &product) {
   const tilemlp_matrix &out = product.sum.out;
-  const int64_t half = queue->staging_bytes / 512 * 256;
-  STEP(cublasSetWorkspace(state_of(queue).cublas, queue->staging, half));
+  const int64_t for_cublas = std::max(kCublasLeast, queue->staging_bytes / 1024 * 256);
+  STEP(cublasSetWorkspace(state_of(queue).cublas, queue->staging, for_cublas));
 
-  const int64_t room = half / int64_t{sizeof(float)};
-  const int64_t side = static_cast<int64_t>(std::sqrt(static_cast<double>(room))) / 64 * 64;
-  const int64_t width = std::min(side, ceil_div<int64_t>(out.cols, kChunk) * kChunk);
-  const int64_t height = room / width / kChunk * kChunk;
+  const int64_t room = (queue->staging_bytes - for_cublas) / int64_t{sizeof(float)};
+  const int64_t side = static_cast<int64_t>(std::sqrt(static_cast<double>(room)));
+  const int64_t across = ceil_div(out.cols, 2 * side);
+  const int64_t width = ceil_div<int64_t>(ceil_div(out.cols, across), kChunk) * kChunk;
+  const int64_t rows_that_fit = room / width;
+  const int64_t height = rows_that_fit - (rows_that_fit % (rows_that_fit < 256 ? kChunk : 128));
   for (int64_t row = 0; row < out.rows; row += height) {
     for (int64_t col = 0; col < out.cols; col += width) {
-      const tilemlp_matrix panel = {static_cast<char *>(queue->staging) + half,
+      const tilemlp_matrix panel = {static_cast<char *>(queue->staging) + for_cublas,
                                     std::min(height, out.rows - row),
                                     std::min(width, out.cols - col), width, false};
       tilemlp_sum sum = product.sum;
       sum.out = part_of<Element>(out, row, panel.rows, col, panel.cols);
       if (sum.carry) sum.carry += (row * sum.carry_stride) + col;
       STEP(add_terms(queue, product, row, col, panel, true, false));
-      STEP(settle(queue, &sum, &panel));
+      const Element *bias =
+          product.bias ? static_cast<const Element *>(product.bias) + col : nullptr;
+      STEP(merge(queue, sum, panel, bias, product.bias_scale));
     }
   }
   return nullptr;
@@ -76,9 +83,10 @@ inline const char *multiply_in_panels(const tilemlp_queue *queue, const tilemlp_
 inline const char *multiply_by_library(const tilemlp_queue *queue, const tilemlp_product *products,
                                        int count) {
   for (const tilemlp_product *product = products; product < products + count; product++) {
-    const bool rounds_twice = !product->sum.fp32 && product->round_once && product->terms > 1;
-    const bool in_panels = product->sum.carry || rounds_twice;
-    STEP(in_panels ? multiply_in_panels(queue, *product) : multiply_directly(queue, *product));
+    const tilemlp_sum &sum = product->sum;
+    const bool is_plain = product->terms == 1 && !product->bias && !sum.add && !sum.carry;
+    STEP(sum.fp32 || is_plain ? multiply_directly(queue, *product)
+                              : multiply_in_panels(queue, *product));
   }
   return nullptr;
 }
