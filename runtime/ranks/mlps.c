@@ -1,0 +1,160 @@
+/* Adds an MLP: finds this rank's slice of each weight, and a context to run it with. */
+#include "internal.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+/* Where a rank's units begin. Cuts fall on multiples of 8, which the fused path needs, or on whole
+ * kernel tiles where that leaves the slices nearly even. */
+static int64_t first_unit(int64_t units, int32_t rank, int32_t ranks) {
+  int64_t quantum = 128;
+  if (units / ranks < 8 * quantum) quantum = units / ranks < 8 ? 1 : 8;
+  return tilemlp_min(units, tilemlp_ceil_div(units, quantum) * rank / ranks * quantum);
+}
+
+static const tilemlp_view *find_view(const tilemlp_layer *layer, int param) {
+  const tilemlp_step *step = layer->steps;
+  while (step->out->source != TILEMLP_SOURCE_GRAD || step->out->index != param) step++;
+  return step->out;
+}
+
+/* Whatever the layout, a weight is a number of stretches that each run once through all units. */
+static tilemlp_slice slice_param(const tilemlp_communicator *axis, const tilemlp_context *context,
+                                 int param, tilemlp_shape whole) {
+  const tilemlp_view *view = find_view(context->layer, param);
+  const int64_t count = whole.rows * whole.cols;
+
+  /* The down bias has no units. It lives on the first rank alone, and so is added once. */
+  if (!tilemlp_has_units(view)) return (tilemlp_slice){0, count, 0, axis->rank == 0, true};
+
+  const bool along_cols = view->cols == TILEMLP_AXIS_UNITS || view->cols == TILEMLP_AXIS_PAIRS;
+  const bool halves = view->packing == TILEMLP_FIRST_HALF || view->packing == TILEMLP_SECOND_HALF;
+  const int64_t runs = (along_cols ? whole.rows : 1) * (halves ? 2 : 1);
+  const int64_t units = context->layer->intermediate;
+  const int64_t per_unit = count / runs / units;
+  return (tilemlp_slice){first_unit(units, axis->rank, axis->ranks) * per_unit,
+                         context->intermediate * per_unit, units * per_unit, runs, true};
+}
+
+static tilemlp_status open_context(const tilemlp_ranks *ranks, tilemlp_bundle bundle,
+                                   tilemlp_context **context) {
+  const tilemlp_communicator *axis = &ranks->config.tensor;
+  if (bundle.intermediate < axis->ranks) {
+    return tilemlp_fail(TILEMLP_UNSUPPORTED,
+                        "%" PRId64 " intermediate units cannot be split over %" PRId32 " ranks",
+                        bundle.intermediate, axis->ranks);
+  }
+  tilemlp_config config =
+      bundle.config(first_unit(bundle.intermediate, axis->rank + 1, axis->ranks) -
+                    first_unit(bundle.intermediate, axis->rank, axis->ranks));
+  config.multiprocessors = ranks->config.multiprocessors;
+  config.tf32 = ranks->config.tf32;
+  return bundle.create(&config, context);
+}
+
+static int32_t find_kind(const tilemlp_ranks *ranks, const tilemlp_kind *wanted) {
+  int32_t i = 0;
+  for (; i < ranks->kind_count; i++) {
+    const tilemlp_kind *kind = &ranks->kinds[i];
+    if (kind->bundle.create == wanted->bundle.create && kind->no_dx == wanted->no_dx &&
+        memcmp(kind->frozen, wanted->frozen, sizeof kind->frozen) == 0) {
+      break;
+    }
+  }
+  return i;
+}
+
+/* Whatever is given under a name that has no tensor of its own must repeat its owner's. */
+static tilemlp_status check_names(const tilemlp_context *context,
+                                  const tilemlp_mlp_options *options, const char *name) {
+  for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) {
+    if (context->shapes[i].rows > 0 || !options->weights[i]) continue;
+    const tilemlp_param param = (tilemlp_param)i;
+    const tilemlp_param owner = tilemlp_owner(context->layer, param);
+    if (owner == param) {
+      return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "%s is given %s, which %s does not have", name,
+                          tilemlp_param_name(param), context->layer->name);
+    }
+    if (options->weights[i] != options->weights[owner] ||
+        options->frozen[i] != options->frozen[owner]) {
+      return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "%s.%s is tied to %s, but is given differently",
+                          name, tilemlp_param_name(param), tilemlp_param_name(owner));
+    }
+  }
+  return tilemlp_ok();
+}
+
+static tilemlp_status add_weights(tilemlp_ranks *ranks, const tilemlp_context *context,
+                                  const tilemlp_mlp_options *options, tilemlp_mlp *mlp) {
+  if (strcmp(context->layer->target->name, ranks->device->target) != 0) {
+    return tilemlp_fail(TILEMLP_UNSUPPORTED, "%s is built for %s, but the ranks' runtime for %s",
+                        context->layer->name, context->layer->target->name, ranks->device->target);
+  }
+  TILEMLP_TRY(check_names(context, options, mlp->name));
+  const tilemlp_config whole = tilemlp_layer_config(context->layer, 0);
+  tilemlp_parameter drafts[TILEMLP_MAX_PARAMS];
+  int count = 0;
+  for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) {
+    if (whole.shapes[i].rows == 0) continue;
+    char name[2 * TILEMLP_NAME_BYTES];
+    (void)snprintf(name, sizeof name, "%s.%s", mlp->name, tilemlp_param_name((tilemlp_param)i));
+    drafts[count] = tilemlp_draft(ranks, &(tilemlp_parameter_options){
+                                             .name = name,
+                                             .values = options->weights[i],
+                                             .shape = whole.shapes[i],
+                                             .dtype = whole.dtype,
+                                             .frozen = options->frozen[i],
+                                         });
+    if (tilemlp_is_split(ranks)) {
+      drafts[count].slice = slice_param(&ranks->config.tensor, context, i, whole.shapes[i]);
+    }
+    count++;
+  }
+  int32_t numbers[TILEMLP_MAX_PARAMS] = {0};
+  TILEMLP_TRY(tilemlp_register(ranks, drafts, count, options->group, numbers));
+  for (int i = 0, next = 0; i < TILEMLP_MAX_PARAMS; i++) {
+    mlp->parameters[i] = whole.shapes[i].rows ? numbers[next++] : -1;
+  }
+  return tilemlp_ok();
+}
+
+static tilemlp_status add_mlp(tilemlp_ranks *ranks, tilemlp_bundle bundle,
+                              const tilemlp_mlp_options *options, int32_t *number) {
+  TILEMLP_TRY(tilemlp_check_struct(options, sizeof *options, "options"));
+  if (!number) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "the mlp pointer is null");
+  if (!bundle.config || !bundle.create)
+    return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "bundle is empty");
+  tilemlp_mlp *mlps = tilemlp_grow(ranks, ranks->mlps, ranks->mlp_count, sizeof *mlps);
+  if (mlps) ranks->mlps = mlps;
+  tilemlp_kind *kinds = tilemlp_grow(ranks, ranks->kinds, ranks->kind_count, sizeof *kinds);
+  if (kinds) ranks->kinds = kinds;
+  if (!mlps || !kinds) return ranks->broken;
+
+  /* Both are drafted past the end of their lists, and counted only if all goes well. */
+  tilemlp_kind *fresh = &kinds[ranks->kind_count];
+  *fresh = (tilemlp_kind){.bundle = bundle, .no_dx = options->no_dx};
+  memcpy(fresh->frozen, options->frozen, sizeof fresh->frozen);
+  tilemlp_mlp *mlp = &mlps[ranks->mlp_count];
+  *mlp = (tilemlp_mlp){.kind = find_kind(ranks, fresh)};
+  (void)snprintf(mlp->name, sizeof mlp->name, "%s", options->name ? options->name : "an MLP");
+  if (mlp->kind == ranks->kind_count) TILEMLP_TRY(open_context(ranks, bundle, &fresh->context));
+
+  const tilemlp_context *context = kinds[mlp->kind].context;
+  const tilemlp_status status = add_weights(ranks, context, options, mlp);
+  if (status.code != TILEMLP_OK) {
+    tilemlp_destroy(fresh->context);
+    return status;
+  }
+  tilemlp_mix(ranks, TILEMLP_TOPIC_SPECS, context->layer->fingerprint);
+  tilemlp_mix(ranks, TILEMLP_TOPIC_PARAMETERS, options->no_dx);
+  if (fresh->context) ranks->kind_count++;
+  *number = ranks->mlp_count++;
+  return tilemlp_ok();
+}
+
+tilemlp_status tilemlp_ranks_add_mlp(tilemlp_ranks *ranks, tilemlp_bundle bundle,
+                                     const tilemlp_mlp_options *options, int32_t *mlp) {
+  if (!ranks) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "ranks is null");
+  return tilemlp_note(ranks, add_mlp(ranks, bundle, options, mlp));
+}
