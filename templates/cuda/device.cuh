@@ -5,7 +5,6 @@
 
 #if !LAYER_FP32 && LAYER_HIDDEN % 8 == 0
 #define LAYER_CAN_FUSE 1
-#include "hopper_activate.cuh"
 #include "hopper_activate_grad.cuh"
 #include "hopper_products.cuh"
 #else
@@ -34,8 +33,9 @@ inline const char *prepare_fused(State &state, int64_t intermediate, int major) 
                                         cudaEnableDefault, nullptr));
   if (!state.encode_tensor_map) return "the driver has no cuTensorMapEncodeTiled";
   STEP(allow_shared_memory<Activate>());
-  STEP(allow_shared_memory<ActivateGradKept>());
-  STEP(allow_shared_memory<ActivateGradRecomputed>());
+  STEP(allow_shared_memory<ActivateGrad<true>>());
+  STEP(allow_shared_memory<ActivateGrad<false>>());
+  STEP(allow_shared_memory<Backproject>());
   return allow_shared_memory<Products>();
 }
 #else
@@ -134,7 +134,7 @@ constexpr tilemlp_target make_target() {
   target.sum_columns = sum_columns;
   target.settle = settle;
 #if LAYER_CAN_FUSE
-  target.fused_activate = fused_activate;
+  target.fused_activate = launch_over_units<Activate>;
   target.fused_activate_grad = fused_activate_grad;
 #endif
   return target;

@@ -1,148 +1,84 @@
-/* Backward's fused kernels: dA = dY Wd, and from it A, dG and dU. dA never reaches memory. */
+/* Backward's fused kernels, which end in A, dG and dU.
+ *
+ * The activation's derivative needs G, U and dA. One kernel multiplies one side and fetches the
+ * other: dA beside G and U that were kept, or G and U beside a dA that was stored just before.
+ * All three in one kernel would make dA's items 128 wide, where shared memory cannot feed the
+ * tensor cores: that costs more than the one trip through memory. */
 #pragma once
 
-#include "hopper_activate.cuh"
+#include "hopper_backproject.cuh"
+#include "hopper_project.cuh"
 
-#ifndef LAYER_KERNEL_FUSE_RECOMPUTE
-#define LAYER_KERNEL_FUSE_RECOMPUTE 1
-#endif
+#include <type_traits>
 
 namespace {
 
-/* dA sums over hidden, so the down weight is K-major where it is stored as [units, hidden]. */
-constexpr bool kDownKMajor = LAYER_IN_OUT != LAYER_TIE_DOWN;
+/* Brings chunks from memory to the warp's scratch some patches ahead of their use, since there are
+ * no registers left for them to wait in. Each thread fetches the chunks that it will use. */
+template <int kChunks> struct Inbox {
+  static constexpr int kAhead = kWarpScratchBytes / (kChunks * kPatchBytes);
 
-struct BackprojectOperands {
-  CUtensorMap dy, weight;
-
-  const char *fill(const tilemlp_queue *queue, const tilemlp_product *backproject) {
-    STEP(map_operand(queue, backproject->left[0], &dy));
-    return map_operand(queue, backproject->right[0], &weight);
+  static DEVICE uint32_t slot(const Consumer &consumer, unsigned patch, int chunk = 0) {
+    return consumer.scratch() + (((patch % kAhead * kChunks) + chunk) * kPatchBytes);
   }
-};
 
-template <int kUnits>
-DEVICE void produce_backprojection(Producer &producer, const BackprojectOperands &from,
-                                   const Item &item) {
-  const Panel dy{&from.dy, item.row, kLeftBoxes, true, false};
-  const Panel weight{&from.weight, item.col, kUnits / kBox, kDownKMajor, true};
-#pragma unroll 1
-  for (int step = 0; step < kHiddenSteps; step++) producer.load_step(step, dy, weight);
-}
-
-/* Recomputes G and U in the same kernel, so that they do not reach memory either. While the next
- * item's G and U are multiplied, this one's wait in registers and its dA in the warps' scratch. */
-struct ActivateGradRecomputed {
-  static constexpr int kUnits = kItemCols / 2;
-
-  ProjectOperands project;
-  BackprojectOperands backproject;
-  tilemlp_pointwise out;
-  Work<1> work;
-
-  struct Epilogue {
-    static constexpr int kSlices = Projection<kUnits>::kPatches;
-    static constexpr bool kUnrolled = true;
-    static_assert(kSlices * kPatchBytes <= kWarpScratchBytes);
-    const tilemlp_pointwise &out;
-    Projection<kUnits> projection{};
-    Corner corner{};
-
-    DEVICE void hold(const Consumer &consumer, const Item &item,
-                     const Accumulators<kUnits> &value_grad) {
-      __syncwarp();
+  /* Commits a group even if it is empty, so that a patch's group is always kAhead from the end. */
+  template <class Address>
+  static DEVICE void fetch(const Consumer &consumer, int patch, bool exists, Address address) {
+    __syncwarp();
 #pragma unroll
-      for (int patch = 0; patch < kSlices; patch++) {
-        write_fragment(consumer.scratch() + (patch * kPatchBytes), round_patch(value_grad, patch));
-      }
-      __syncwarp();
-      corner = Corner::of(consumer, item);
+    for (int i = 0; i < kChunks; i++) {
+      if (exists)
+        ptx::copy_16_bytes_async(slot(consumer, patch, i) + (16 * ptx::lane()), address(i));
     }
-
-    DEVICE void run_slice(const Consumer &consumer, int slice) {
-      const uint32_t scratch = consumer.scratch() + (slice * kPatchBytes);
-      const Chunk value_grad =
-          bit_cast<Chunk>(read_swapped(scratch)); /* which frees that scratch */
-      const Pre pre = projection.take(scratch);
-      const Place here = corner.patch(slice);
-      if (!here.inside(out.rows, out.units)) return;
-      store_activation_grad<Aligned>(out, here.row, here.col, pre, value_grad);
-    }
-  };
-
-  DEVICE void produce(Producer &producer, const Item &item) const {
-    Projection<kUnits>::produce(producer, project, item);
-    produce_backprojection<kUnits>(producer, backproject, item);
+    ptx::commit_copies();
   }
 
-  DEVICE void consume(Consumer &consumer, Mailbox &mailbox) const {
-    Epilogue epilogue{out};
-    while (const Item item = mailbox.receive()) {
-      epilogue.projection.consume(consumer, project, item, epilogue);
-      Accumulators<kUnits> value_grad;
-      consumer.multiply<true, kDownKMajor>(value_grad, kHiddenSteps);
-      epilogue.hold(consumer, item, value_grad);
+  /* Afterwards the patch's slot is free for other use, until the next fetch. */
+  static DEVICE void read(const Consumer &consumer, int patch, Chunk *chunks) {
+    ptx::wait_for_copies<kAhead - 1>();
+#pragma unroll
+    for (int i = 0; i < kChunks; i++) {
+      chunks[i] = bit_cast<Chunk>(ptx::load_shared(slot(consumer, patch, i) + (16 * ptx::lane())));
     }
-    consumer.drain(epilogue);
   }
 };
 
-/* Reads G and U from memory. They arrive in the warp's scratch several patches ahead of their use,
- * since there are no registers left to wait in. */
-struct ActivateGradKept {
-  static constexpr int kUnits = kItemCols;
+template <bool kKept> struct ActivateGrad {
+  using Factor = std::conditional_t<kKept, Backprojection, Projection>;
+  using Fetched = Inbox<kKept ? kSides : 1>;
 
-  BackprojectOperands backproject;
+  typename Factor::Operands operands;
   tilemlp_pointwise out;
   Work<1> work;
 
   struct Epilogue {
-    static constexpr int kSlices = 2 * kUnits / kPatchCols;
-    static constexpr bool kUnrolled = false;
-    static constexpr int kAhead = kWarpScratchBytes / (kSides * kPatchBytes);
+    static constexpr int kSlices = Factor::kPatches, kUnroll = kSlices, kCopyGroups = kSlices;
+    static_assert(kSlices % Fetched::kAhead == 0);
     const tilemlp_pointwise &out;
-    Held<kSlices> held{};
-    Corner corner{};
+    Factor factor{};
+    Corner corner{}, next{}; /* of the held item, and of the one being multiplied */
 
-    static DEVICE uint32_t slot(const Consumer &consumer, unsigned patch, int side) {
-      return consumer.scratch() + (((patch % kAhead * kSides) + side) * kPatchBytes);
-    }
-
-    /* Commits a group even if it is empty, so that a patch's group is always kAhead from the end.
-     */
     DEVICE void fetch(const Consumer &consumer, int patch) const {
-      const Place here = corner.patch(patch);
-      if (patch < kSlices && here.inside(out.rows, out.units)) {
-#pragma unroll
-        for (int side = 0; side < kSides; side++) {
-          ptx::copy_16_bytes_async(slot(consumer, patch, side) + (16 * ptx::lane()),
-                                   Pre::address(out.pre, side, here.row, here.col));
-        }
-      }
-      ptx::commit_copies();
+      const Place there = (patch < kSlices ? corner : next).patch(patch % kSlices);
+      Fetched::fetch(consumer, patch, there.inside(out.rows, out.units), [&](int side) {
+        return kKept ? Pre::address(out.pre, side, there.row, there.col)
+                     : at(out.value_grad, there.row, there.col);
+      });
     }
 
-    DEVICE void hold(const Consumer &consumer, const Item &item,
-                     const Accumulators<kUnits> &value_grad) {
-#pragma unroll
-      for (int patch = 0; patch < kSlices; patch++)
-        held.fragments[patch] = round_patch(value_grad, patch);
-      corner = Corner::of(consumer, item);
-#pragma unroll
-      for (int patch = 0; patch < kAhead; patch++) fetch(consumer, patch);
-    }
+    DEVICE void prepare_slice(int) const {}
 
     DEVICE void run_slice(const Consumer &consumer, int slice) {
-      ptx::wait_for_copies<kAhead - 1>();
       Pre pre;
-#pragma unroll
-      for (int side = 0; side < kSides; side++) {
-        pre.chunks[side] =
-            bit_cast<Chunk>(ptx::load_shared(slot(consumer, slice, side) + (16 * ptx::lane())));
+      Chunk value_grad;
+      Fetched::read(consumer, slice, kKept ? pre.chunks : &value_grad);
+      if constexpr (kKept) {
+        value_grad = factor.take(Fetched::slot(consumer, slice));
+      } else {
+        pre = factor.take(Fetched::slot(consumer, slice));
       }
-      const Chunk value_grad = to_chunk(slot(consumer, slice, 0), held.take());
-      __syncwarp();
-      fetch(consumer, slice + kAhead);
+      fetch(consumer, slice + Fetched::kAhead);
       const Place here = corner.patch(slice);
       if (!here.inside(out.rows, out.units)) return;
       store_activation_grad<Aligned>(out, here.row, here.col, pre, value_grad);
@@ -150,45 +86,27 @@ struct ActivateGradKept {
   };
 
   DEVICE void produce(Producer &producer, const Item &item) const {
-    produce_backprojection<kUnits>(producer, backproject, item);
+    Factor::produce(producer, operands, item);
   }
 
   DEVICE void consume(Consumer &consumer, Mailbox &mailbox) const {
     Epilogue epilogue{out};
     while (const Item item = mailbox.receive()) {
-      Accumulators<kUnits> value_grad;
-      consumer.multiply<true, kDownKMajor>(value_grad, kHiddenSteps, epilogue);
-      epilogue.hold(consumer, item, value_grad);
+      epilogue.next = Corner::of(consumer, item);
+      epilogue.factor.consume(consumer, operands, item, epilogue);
+      epilogue.corner = epilogue.next;
     }
+    epilogue.next = Corner{};
     consumer.drain(epilogue);
   }
 };
-
-template <class Job>
-const char *launch_activate_grad(const tilemlp_queue *queue, Job &job,
-                                 const tilemlp_product *backproject,
-                                 const tilemlp_pointwise *pointwise) {
-  STEP(job.backproject.fill(queue, backproject));
-  job.out = *pointwise;
-  job.work.tilings[0] = Tiling::of(pointwise->rows, pointwise->units, Job::kUnits);
-  return launch_job(queue, job);
-}
 
 inline const char *fused_activate_grad(const tilemlp_queue *queue, const tilemlp_product *project,
                                        const tilemlp_product *backproject,
                                        const tilemlp_pointwise *pointwise) {
-  if (project && LAYER_KERNEL_FUSE_RECOMPUTE) {
-    ActivateGradRecomputed job{};
-    STEP(job.project.fill(queue, project));
-    return launch_activate_grad(queue, job, backproject, pointwise);
-  }
-  if (project) {
-    tilemlp_pointwise only_pre = *pointwise;
-    only_pre.value.data = nullptr;
-    STEP(fused_activate(queue, project, &only_pre));
-  }
-  ActivateGradKept job{};
-  return launch_activate_grad(queue, job, backproject, pointwise);
+  if (!project) return launch_over_units<ActivateGrad<true>>(queue, backproject, pointwise);
+  STEP(launch_over_units<Backproject>(queue, backproject, pointwise));
+  return launch_over_units<ActivateGrad<false>>(queue, project, pointwise);
 }
 
 } // namespace

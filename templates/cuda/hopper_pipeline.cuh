@@ -178,16 +178,10 @@ struct Consumer {
     ring.count++;
   }
 
-  template <int kCount> DEVICE void finish(float (&sums)[kCount]) const {
-    ptx::wgmma_wait<0>();
-    release_previous();
-#pragma unroll
-    for (float &sum : sums) ptx::pin(sum);
-  }
-
   /* sums = the next `steps` stages, multiplied. The tensor cores work on their own, so between
    * steps the threads run the epilogue of the item before, a slice at a time. That hides its
-   * arithmetic, and spreads its memory traffic over the loop. */
+   * arithmetic, and spreads its memory traffic over the loop. A warpgroup can queue less than a
+   * step ahead, so the two take turns: while one is in a slice, the other has the tensor cores. */
   template <bool kLeftKMajor, bool kRightKMajor, int kCount, class Epilogue>
   DEVICE void multiply(float (&sums)[kCount], int steps, Epilogue &epilogue) {
     multiply_step<kLeftKMajor, kRightKMajor>(sums, true);
@@ -196,31 +190,27 @@ struct Consumer {
 #pragma unroll 1
       for (; step < end; step++) multiply_step<kLeftKMajor, kRightKMajor>(sums, false);
     };
-#pragma unroll(Epilogue::kUnrolled ? Epilogue::kSlices : 1)
+#pragma unroll(Epilogue::kUnroll)
     for (int slice = 0; slice < Epilogue::kSlices; slice++) {
-      run_until((slice + 1) * steps / (Epilogue::kSlices + 1));
+      const unsigned turn = (2 * slice) + 1 + (warp / 4);
+      epilogue.prepare_slice(slice);
+      run_until(static_cast<int>(turn * steps / ((2 * Epilogue::kSlices) + 1)));
       epilogue.run_slice(*this, slice);
     }
     run_until(steps);
-    finish(sums);
-  }
-
-  /* The same with no epilogue, straight after another loop. With its first step peeled, ptxas would
-   * start it before that loop's sums are packed, and have no room for both. */
-  template <bool kLeftKMajor, bool kRightKMajor, int kCount>
-  DEVICE void multiply(float (&sums)[kCount], int steps) {
+    ptx::wgmma_wait<0>();
+    release_previous();
 #pragma unroll
-    for (float &sum : sums) sum = 0;
-#pragma unroll 1
-    for (int step = 0; step < steps; step++)
-      multiply_step<kLeftKMajor, kRightKMajor>(sums, step == 0);
-    finish(sums);
+    for (float &sum : sums) ptx::pin(sum);
   }
 
   /* The last item's epilogue has no loop to hide in. */
   template <class Epilogue> DEVICE void drain(Epilogue &epilogue) const {
-#pragma unroll(Epilogue::kUnrolled ? Epilogue::kSlices : 1)
-    for (int slice = 0; slice < Epilogue::kSlices; slice++) epilogue.run_slice(*this, slice);
+#pragma unroll(Epilogue::kUnroll)
+    for (int slice = 0; slice < Epilogue::kSlices; slice++) {
+      epilogue.prepare_slice(slice);
+      epilogue.run_slice(*this, slice);
+    }
   }
 };
 

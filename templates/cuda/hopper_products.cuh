@@ -104,7 +104,7 @@ struct Products {
     const Tiling abreast = Tiling::of(out.rows, out.cols, cols, true);
     work.tilings[index] = abreast.tickets() < 0.95 * stacked.tickets() ? abreast : stacked;
     destinations[index] = {product.sum, static_cast<const Element *>(product.bias),
-                           product.bias_scale, cols / kPatchCols};
+                           product.bias_scale, 2 * cols / kPatchCols};
     return nullptr;
   }
 };

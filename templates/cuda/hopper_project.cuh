@@ -1,43 +1,43 @@
-/* G and U for an item, in one pass: the gate's and the up weight's rows share a stage, so both
- * values of a unit end up in the same thread with no repacking of the weights. */
+/* G and U for an item, and forward's kernel: A = f(X Wg^T, X Wu^T).
+ *
+ * The gate's and the up weight's rows share a stage, so both values of a unit end up in the same
+ * thread with no repacking of the weights. */
 #pragma once
 
 #include "activate.cuh"
-#include "hopper_epilogue.cuh"
+#include "hopper_units.cuh"
 
 namespace {
 
-constexpr int kHiddenSteps = padded_steps(ceil_div(LAYER_HIDDEN, kBox));
-constexpr bool kUpKMajor = !LAYER_IN_OUT;
+struct Projection {
+  static constexpr int kUnits = kItemCols / kSides, kPatches = 2 * kUnits / kPatchCols;
+  static constexpr int kColsEach = kItemCols / LAYER_PROJECTIONS;
+  static constexpr bool kWeightKMajor = !LAYER_IN_OUT;
 
-struct ProjectOperands {
-  CUtensorMap x, weights[LAYER_PROJECTIONS];
-  const Element *biases[LAYER_PROJECTIONS];
-  int cols; /* of each projection */
+  struct Operands {
+    CUtensorMap x, weights[LAYER_PROJECTIONS];
+    const Element *biases[LAYER_PROJECTIONS];
+    int cols; /* of each projection */
 
-  const char *fill(const tilemlp_queue *queue, const tilemlp_product *project) {
-    for (int i = 0; i < LAYER_PROJECTIONS; i++) {
-      STEP(map_operand(queue, project[i].right[0], &weights[i]));
-      biases[i] = static_cast<const Element *>(project[i].bias);
+    const char *fill(const tilemlp_queue *queue, const tilemlp_product *project) {
+      for (int i = 0; i < LAYER_PROJECTIONS; i++) {
+        STEP(map_operand(queue, project[i].right[0], &weights[i]));
+        biases[i] = static_cast<const Element *>(project[i].bias);
+      }
+      cols = static_cast<int>(project->sum.out.cols);
+      return map_operand(queue, project->left[0], &x);
     }
-    cols = static_cast<int>(project->sum.out.cols);
-    return map_operand(queue, project->left[0], &x);
-  }
-};
-
-template <int kUnits> struct Projection {
-  static constexpr int kCols = kSides * kUnits, kColsEach = kCols / LAYER_PROJECTIONS;
-  static constexpr int kPatches = 2 * kUnits / kPatchCols;
+  };
 
   Held<kPatches> held[kSides];
   uint32_t bias_offset = 0;
 
   static DEVICE int first_col(const Item &item) { return LAYER_PAIRED ? 2 * item.col : item.col; }
 
-  static DEVICE void produce(Producer &producer, const ProjectOperands &from, const Item &item) {
+  static DEVICE void produce(Producer &producer, const Operands &from, const Item &item) {
     const Panel x{&from.x, item.row, kLeftBoxes, true, false};
     const auto weight = [&](int i) {
-      return Panel{&from.weights[i], first_col(item), kColsEach / kBox, kUpKMajor, true};
+      return Panel{&from.weights[i], first_col(item), kColsEach / kBox, kWeightKMajor, true};
     };
 #pragma unroll 1
     for (int step = 0; step < kHiddenSteps; step++) {
@@ -51,12 +51,15 @@ template <int kUnits> struct Projection {
 
   /* Multiplies while `epilogue` runs, then holds the result. */
   template <class Epilogue>
-  DEVICE void consume(Consumer &consumer, const ProjectOperands &from, const Item &item,
+  DEVICE void consume(Consumer &consumer, const Operands &from, const Item &item,
                       Epilogue &epilogue) {
     if (LAYER_BIAS) fetch_bias(from, item);
-    Accumulators<kCols> sums;
-    consumer.multiply<true, kUpKMajor>(sums, kHiddenSteps, epilogue);
-    if (LAYER_BIAS) add_bias(sums);
+    Accumulators<kItemCols> sums;
+    consumer.multiply<true, kWeightKMajor>(sums, kHiddenSteps, epilogue);
+    if (LAYER_BIAS) {
+      ptx::wait_for_copies<Epilogue::kCopyGroups>();
+      add_bias(sums);
+    }
 #pragma unroll
     for (int i = 0; i < kSides * kPatches; i++) {
       const int side = i / kPatches;
@@ -80,28 +83,37 @@ template <int kUnits> struct Projection {
   /* The bias goes in before the rounding, or a value near a kink could change sides. It travels to
    * shared memory during the main loop. Every warp copies all of it to the one place, so that none
    * has to wait for another. */
-  DEVICE void fetch_bias(const ProjectOperands &from, const Item &item) {
+  DEVICE void fetch_bias(const Operands &from, const Item &item) {
     const int within = ptx::lane() * kChunk;
     const int col = first_col(item) + (within % kColsEach);
     bias_offset ^= kBiasBytes;
-    if (within < kCols && col < from.cols) {
+    if (col < from.cols) {
       ptx::copy_16_bytes_async(shared_base() + kBiasOffset + bias_offset + (2 * within),
                                from.biases[within / kColsEach] + col);
     }
     ptx::commit_copies();
   }
 
-  DEVICE void add_bias(Accumulators<kCols> &sums) const {
-    ptx::wait_for_copies<0>();
+  DEVICE void add_bias(Accumulators<kItemCols> &sums) const {
     __syncwarp();
     const uint32_t mine = shared_base() + kBiasOffset + bias_offset + (ptx::lane() % 4 * 4);
 #pragma unroll
-    for (int group = 0; group < kCols / 8; group++) {
+    for (int group = 0; group < kItemCols / 8; group++) {
       const uint32_t pair = ptx::load_shared_word(mine + (16 * group));
 #pragma unroll
       for (int i = 0; i < 4; i++) sums[(4 * group) + i] += unpack_pair(pair, i % 2);
     }
   }
 };
+
+/* G and U reach memory only if they are kept. */
+struct StoreActivation {
+  static DEVICE void store(const tilemlp_pointwise &out, const Place &here, const Pre &pre) {
+    if (out.pre[0].data) pre.store<Aligned>(out.pre, here.row, here.col);
+    store_activation<Aligned>(out, here.row, here.col, pre);
+  }
+};
+
+using Activate = MultiplyAndStore<Projection, StoreActivation>;
 
 } // namespace

@@ -142,7 +142,8 @@ DEVICE void tma_multicast(uint32_t to, const CUtensorMap *map, int inner, int ou
 }
 
 DEVICE void copy_16_bytes_async(uint32_t to, const void *from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(to), "l"(from)
+               : "memory");
 }
 
 DEVICE void commit_copies() {

@@ -13,62 +13,62 @@ struct Destination {
   tilemlp_sum sum;
   const Element *bias;
   float bias_scale;
-  int slices; /* that an item's columns fill */
+  int patches; /* that an item's columns fill */
 };
 
 struct SumEpilogue {
-  static constexpr int kSlices = kItemCols / kPatchCols;
-  static constexpr bool kUnrolled = false;
-  static_assert(kSlices * kPatchBytes <= kWarpScratchBytes);
+  static constexpr int kSlices = 2 * kItemCols / kPatchCols, kUnroll = 2;
+  static_assert(kSlices / 2 * kPatchBytes <= kWarpScratchBytes);
 
   const Destination *destinations;
   int product = 0;
   Corner corner{};
-  Held<2 * kSlices> held{};
+  Held<kSlices> held{};
+  Chunk next_bytes{}; /* of an upper patch and the one below it */
 
-  /* What the sum holds so far, loaded one slice ahead. */
-  Chunk old[2] = {};
-  uint2 old_carry[2] = {};
+  /* What the sum holds so far, on its way while the steps before a slice run. */
+  Chunk old{};
+  uint2 old_carry{};
 
   template <int kCount>
   DEVICE void hold(const Consumer &consumer, const Item &item, const float (&sums)[kCount]) {
     const auto top_halves = ptx::pick_bytes<0x7632>;
-    const auto next_bytes = [&](int group) {
+    const auto bytes_of = [&](int group) {
       const auto two = [&](int i) { return ptx::pick_bytes<0x0051>(sums[i], sums[i + 1]); };
       return __byte_perm(two(4 * group), two((4 * group) + 2), 0x5410);
     };
     __syncwarp();
 #pragma unroll
-    for (int slice = 0; slice < kSlices; slice++) {
-      const int group = 4 * slice;
-      if (4 * group >= kCount) break;
-      held.fragments[2 * slice] = pack_fragment(sums, group, 1, 0, top_halves);
-      held.fragments[(2 * slice) + 1] = pack_fragment(sums, group, 1, 1, top_halves);
-      write_fragment(consumer.scratch() + (slice * kPatchBytes),
-                     make_uint4(next_bytes(group), next_bytes(group + 1), next_bytes(group + 2),
-                                next_bytes(group + 3)));
+    for (int patch = 0; patch < kCount / 8; patch += 2) {
+      const int group = 2 * patch;
+      held.fragments[patch] = pack_fragment(sums, group, 1, 0, top_halves);
+      held.fragments[patch + 1] = pack_fragment(sums, group, 1, 1, top_halves);
+      write_fragment(consumer.scratch() + (patch / 2 * kPatchBytes),
+                     make_uint4(bytes_of(group), bytes_of(group + 1), bytes_of(group + 2),
+                                bytes_of(group + 3)));
     }
     __syncwarp();
     product = item.product;
     corner = Corner::of(consumer, item);
-    fetch(0);
   }
 
   static DEVICE uint2 *carry_at(const tilemlp_sum &sum, const Place &here) {
     return reinterpret_cast<uint2 *>(sum.carry + (here.row * sum.carry_stride) + here.col);
   }
 
-  DEVICE void fetch(int slice) {
+  DEVICE bool exists(int slice, const Place &here) const {
     const Destination &to = destinations[product];
-    if (!to.sum.add || to.sum.fp32 || slice >= to.slices) return;
-#pragma unroll
-    for (int lower = 0; lower < 2; lower++) {
-      const Place here = corner.patch((2 * slice) + lower);
-      old_carry[lower] = make_uint2(0, 0);
-      if (!here.inside(to.sum.out.rows, to.sum.out.cols)) continue;
-      old[lower] = Aligned::load(at(to.sum.out, here.row, here.col));
-      if (to.sum.read_carry) old_carry[lower] = *carry_at(to.sum, here);
-    }
+    return slice < to.patches && here.inside(to.sum.out.rows, to.sum.out.cols);
+  }
+
+  DEVICE void prepare_slice(int slice) {
+    const tilemlp_sum &sum = destinations[product].sum;
+    const Place here = corner.patch(slice);
+    old = Chunk{};
+    old_carry = make_uint2(0, 0);
+    if (!sum.add || sum.fp32 || !exists(slice, here)) return;
+    old = Aligned::load(at(sum.out, here.row, here.col));
+    if (sum.read_carry) old_carry = *carry_at(sum, here);
   }
 
   /* An element has one owner, so adding without waiting still gives the same bits every run. */
@@ -86,14 +86,14 @@ struct SumEpilogue {
     }
   }
 
-  DEVICE void store_16_bit(const tilemlp_sum &sum, const Place &here, int lower,
+  DEVICE void store_16_bit(const tilemlp_sum &sum, const Place &here,
                            float (&values)[kChunk]) const {
     if (sum.add) {
 #pragma unroll
       for (int i = 0; i < kChunk; i++) {
-        const uint32_t word = i < 4 ? old_carry[lower].x : old_carry[lower].y;
+        const uint32_t word = i < 4 ? old_carry.x : old_carry.y;
         const auto carry = static_cast<int8_t>(word >> (i % 4 * 8));
-        values[i] += tilemlp_carry_join(old[lower][i], carry, LAYER_DTYPE);
+        values[i] += tilemlp_carry_join(old[i], carry, LAYER_DTYPE);
       }
     }
     Chunk rounded;
@@ -112,34 +112,31 @@ struct SumEpilogue {
 
   DEVICE void run_slice(const Consumer &consumer, int slice) {
     const Destination &to = destinations[product];
-    const uint32_t scratch = consumer.scratch() + (slice * kPatchBytes);
-    const Chunk next_bytes = bit_cast<Chunk>(read_swapped(scratch)); /* which frees that scratch */
-#pragma unroll
-    for (int lower = 0; lower < 2; lower++) {
-      const Chunk top_halves = to_chunk(scratch, held.take());
-      const Place here = corner.patch((2 * slice) + lower);
-      if (slice >= to.slices || !here.inside(to.sum.out.rows, to.sum.out.cols)) continue;
+    const int lower = slice % 2;
+    const uint32_t scratch = consumer.scratch() + (slice / 2 * kPatchBytes);
+    if (!lower) next_bytes = bit_cast<Chunk>(read_swapped(scratch)); /* which frees that scratch */
+    const Chunk top_halves = to_chunk(scratch, held.take());
+    const Place here = corner.patch(slice);
+    if (!exists(slice, here)) return;
 
-      /* Repeating the byte in the lowest place undoes the truncation's bias, on average. */
-      float values[kChunk];
+    /* Repeating the byte in the lowest place undoes the truncation's bias, on average. */
+    float values[kChunk];
 #pragma unroll
-      for (int i = 0; i < kChunk; i++) {
-        const uint32_t pick = (i % 2 ? 0x3200 : 0x1000) + (0x11 * (4 + (2 * lower) + (i % 2)));
-        values[i] =
-            __uint_as_float(__byte_perm(top_halves.words[i / 2], next_bytes.words[i / 2], pick));
-      }
-      if (LAYER_BIAS && to.bias) {
-        const Chunk bias = Aligned::load(to.bias + here.col);
-#pragma unroll
-        for (int i = 0; i < kChunk; i++) values[i] += to.bias_scale * bias[i];
-      }
-      if (to.sum.fp32) {
-        store_fp32(to.sum, here, values);
-      } else {
-        store_16_bit(to.sum, here, lower, values);
-      }
+    for (int i = 0; i < kChunk; i++) {
+      const uint32_t pick = (i % 2 ? 0x3200 : 0x1000) + (0x11 * (4 + (2 * lower) + (i % 2)));
+      values[i] =
+          __uint_as_float(__byte_perm(top_halves.words[i / 2], next_bytes.words[i / 2], pick));
     }
-    fetch(slice + 1);
+    if (LAYER_BIAS && to.bias) {
+      const Chunk bias = Aligned::load(to.bias + here.col);
+#pragma unroll
+      for (int i = 0; i < kChunk; i++) values[i] += to.bias_scale * bias[i];
+    }
+    if (to.sum.fp32) {
+      store_fp32(to.sum, here, values);
+    } else {
+      store_16_bit(to.sum, here, values);
+    }
   }
 };
 

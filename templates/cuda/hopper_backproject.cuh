@@ -1,0 +1,53 @@
+/* dA = dY Wd for an item, and the kernel that only stores it. */
+#pragma once
+
+#include "hopper_units.cuh"
+
+namespace {
+
+struct Backprojection {
+  static constexpr int kUnits = kItemCols, kPatches = 2 * kUnits / kPatchCols;
+
+  /* dA sums over hidden, so the down weight is K-major where it is stored as [units, hidden]. */
+  static constexpr bool kWeightKMajor = LAYER_IN_OUT != LAYER_TIE_DOWN;
+
+  struct Operands {
+    CUtensorMap dy, weight;
+
+    const char *fill(const tilemlp_queue *queue, const tilemlp_product *backproject) {
+      STEP(map_operand(queue, backproject->left[0], &dy));
+      return map_operand(queue, backproject->right[0], &weight);
+    }
+  };
+
+  Held<kPatches> held;
+
+  static DEVICE void produce(Producer &producer, const Operands &from, const Item &item) {
+    const Panel dy{&from.dy, item.row, kLeftBoxes, true, false};
+    const Panel weight{&from.weight, item.col, kUnits / kBox, kWeightKMajor, true};
+#pragma unroll 1
+    for (int step = 0; step < kHiddenSteps; step++) producer.load_step(step, dy, weight);
+  }
+
+  /* Multiplies while `epilogue` runs, then holds the result. */
+  template <class Epilogue>
+  DEVICE void consume(Consumer &consumer, const Operands &, const Item &, Epilogue &epilogue) {
+    Accumulators<kUnits> sums;
+    consumer.multiply<true, kWeightKMajor>(sums, kHiddenSteps, epilogue);
+#pragma unroll
+    for (int patch = 0; patch < kPatches; patch++) held.fragments[patch] = round_patch(sums, patch);
+  }
+
+  DEVICE Chunk take(uint32_t scratch) { return to_chunk(scratch, held.take()); }
+};
+
+struct StoreValueGrad {
+  static DEVICE void store(const tilemlp_pointwise &out, const Place &here,
+                           const Chunk &value_grad) {
+    Aligned::store(at(out.value_grad, here.row, here.col), value_grad);
+  }
+};
+
+using Backproject = MultiplyAndStore<Backprojection, StoreValueGrad>;
+
+} // namespace

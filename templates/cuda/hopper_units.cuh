@@ -1,0 +1,58 @@
+/* What the kernels whose items are tokens by units have in common. Each multiplies one Factor of
+ * the activation, a Projection or a Backprojection, summing over the hidden dimension. */
+#pragma once
+
+#include "hopper_epilogue.cuh"
+
+namespace {
+
+constexpr int kHiddenSteps = padded_steps(ceil_div(LAYER_HIDDEN, kBox));
+
+/* Hands each chunk of the factor to Store::store. */
+template <class Multiplied, class Store> struct MultiplyAndStore {
+  using Factor = Multiplied;
+
+  typename Factor::Operands operands;
+  tilemlp_pointwise out;
+  Work<1> work;
+
+  struct Epilogue {
+    static constexpr int kSlices = Factor::kPatches, kUnroll = kSlices, kCopyGroups = 0;
+    const tilemlp_pointwise &out;
+    Factor factor{};
+    Corner corner{};
+
+    DEVICE void prepare_slice(int) const {}
+
+    DEVICE void run_slice(const Consumer &consumer, int slice) {
+      const auto chunks = factor.take(consumer.scratch());
+      const Place here = corner.patch(slice);
+      if (here.inside(out.rows, out.units)) Store::store(out, here, chunks);
+    }
+  };
+
+  DEVICE void produce(Producer &producer, const Item &item) const {
+    Factor::produce(producer, operands, item);
+  }
+
+  DEVICE void consume(Consumer &consumer, Mailbox &mailbox) const {
+    Epilogue epilogue{out};
+    while (const Item item = mailbox.receive()) {
+      epilogue.factor.consume(consumer, operands, item, epilogue);
+      epilogue.corner = Corner::of(consumer, item);
+    }
+    consumer.drain(epilogue);
+  }
+};
+
+template <class Job>
+const char *launch_over_units(const tilemlp_queue *queue, const tilemlp_product *products,
+                              const tilemlp_pointwise *pointwise) {
+  Job job{};
+  STEP(job.operands.fill(queue, products));
+  job.out = *pointwise;
+  job.work.tilings[0] = Tiling::of(pointwise->rows, pointwise->units, Job::Factor::kUnits);
+  return launch_job(queue, job);
+}
+
+} // namespace
