@@ -1,0 +1,67 @@
+"""One node in autograd's graph for a whole block, so that each gradient leaves once.
+
+A non-reentrant checkpoint stops its replay when the last saved tensor has been packed, and a
+Function's tensors are packed only after its forward returns. So saving and computing are two
+Functions, in that order: the replay of a region that ends with this block stops between them.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+Grads = Sequence[Tensor | None]
+
+
+class Step(Protocol):
+    """One call of a block. `saved` is the same list in both passes, though maybe recomputed."""
+
+    def forward(self, saved: list[Tensor]) -> Tensor: ...
+
+    def backward(self, dy: Tensor, saved: list[Tensor], wanted: Sequence[bool]) -> Grads: ...
+
+
+class Save(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *saved: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*saved)
+        return saved[0].new_empty(0, dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, _: None) -> Grads:
+        """Runs only so that autograd releases the tensors."""
+        return (None,) * len(ctx.needs_input_grad)
+
+
+class TiledMLP(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, step: Step, receipt: Tensor, *saved: Tensor) -> Tensor:
+        ctx.step, ctx.saver = step, receipt.grad_fn
+        return step.forward(list(saved))
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Grads:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "tilemlp has no second derivative, so create_graph=True cannot pass through a "
+                "tiled MLP; call tilemlp.unpatch(model) first"
+            )
+        wanted = ctx.needs_input_grad[2:]
+        grads = ctx.step.backward(dy, list(ctx.saver.saved_tensors), wanted)
+        return (None, None, *grads, *[None] * (len(wanted) - len(grads)))
+
+
+def wanted_grads(inputs: Sequence[Tensor]) -> list[bool]:
+    return [torch.is_grad_enabled() and tensor.requires_grad for tensor in inputs]
+
+
+def record(step: Step, saved: Sequence[Tensor]) -> Tensor:
+    """Runs `step` forward, and later backward for those of `saved` that require a gradient."""
+    return TiledMLP.apply(step, Save.apply(*saved), *saved)
+
+
+def autocast_type(device: torch.device) -> torch.dtype | None:
+    on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if on else None

@@ -1,0 +1,118 @@
+"""What an MLP's children are right now. Adapters, hooks and wrappers arrive after `patch`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as every_module
+
+from tilemlp import _autograd, _generated, _sharding
+from tilemlp._recognise import Formula
+from tilemlp._replay import Slot
+
+
+def weight_order(layer: nn.Module) -> str | None:
+    """How a layer that is nothing but a product and a bias stores its weight."""
+    kind = type(layer)
+    if kind.forward is nn.Linear.forward:
+        return "out_in"
+    is_conv1d = kind.__name__ == "Conv1D" and kind.__module__ == "transformers.pytorch_utils"
+    return "in_out" if is_conv1d else None
+
+
+def _is_intercepted(part: nn.Module) -> bool:
+    if "forward" in part.__dict__ or part._backward_hooks or part._backward_pre_hooks:
+        return True
+    hooks = [*part._forward_pre_hooks.values(), *part._forward_hooks.values()]
+    return not all(_sharding.is_zero3_hook(hook) for hook in hooks)
+
+
+def _has_global_hooks() -> bool:
+    """PyTorch's own only observe, and a profiler should not change what it measures."""
+    hooks = [
+        *every_module._global_forward_pre_hooks.values(),
+        *every_module._global_forward_hooks.values(),
+        *every_module._global_backward_pre_hooks.values(),
+        *every_module._global_backward_hooks.values(),
+    ]
+    return not all(str(getattr(hook, "__module__", "")).startswith("torch.") for hook in hooks)
+
+
+def _first_intercepted(parts: Iterable[tuple[str, nn.Module]]) -> str | None:
+    for name, part in parts:
+        if _is_intercepted(part):
+            return name
+    return None
+
+
+def obstacle(module: nn.Module, formula: Formula, training: bool = False) -> str | None:
+    """Why the children must really be called. `training` asks as if every dropout were on."""
+    for name in formula.linears:
+        layer = getattr(module, name)
+        if weight_order(layer) is None:
+            return f"{name} is a {type(layer).__module__}.{type(layer).__name__}"
+        if weight_order(layer) != weight_order(getattr(module, formula.linears[0])):
+            return "its layers store their weights in different orders"
+    for name in formula.inner:
+        dropout = module.get_submodule(name)
+        if dropout.p and (training or dropout.training):
+            return f"{name} is a dropout inside it"
+    skipped = [(n, part) for n, part in module.named_modules() if n and n not in formula.trailing]
+    hooked = _first_intercepted(skipped)
+    if hooked is not None:
+        return f"{hooked} has a hook, or a forward of its own"
+    return "there is a hook on all modules" if _has_global_hooks() else None
+
+
+def params(module: nn.Module, formula: Formula) -> tuple[list[Tensor], str]:
+    """In a bundle's order, and how the weights are stored."""
+    layers = [getattr(module, name) for name in formula.linears]
+    order = weight_order(layers[0])
+    assert order is not None
+    weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
+    return _generated.with_biases(weights, biases, order), order
+
+
+class _GradientOnly(torch.autograd.Function):
+    """A linear layer's backward, behind a result of zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return x.new_zeros(*x.shape[:-1], weight.shape[0])
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> _autograd.Grads:
+        (x, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        dy_rows = dy.flatten(0, -2)
+        return (
+            dy @ weight if wanted[0] else None,
+            dy_rows.T @ x.flatten(0, -2) if wanted[1] else None,
+            dy_rows.sum(0) if wanted[2] else None,
+        )
+
+
+def without_last_product(module: nn.Module, formula: Formula) -> list[Slot]:
+    """For the generic path's backward, which needs the down product's gradients but not its value.
+
+    That is so only while everything after it is known to be linear: plain LoRA, and dropout.
+    """
+    layer = down = getattr(module, formula.linears[-1])
+    kind = type(down)
+    is_lora = (kind.__module__, kind.__name__) == ("peft.tuners.lora.layer", "Linear")
+    if is_lora and not getattr(down, "lora_variant", True):
+        layer = down.base_layer
+    after = [*down.named_modules(), *((n, module.get_submodule(n)) for n in formula.trailing)]
+    if weight_order(layer) != "out_in" or _first_intercepted(after) is not None:
+        return []
+    if _has_global_hooks() or not _generated.is_plain(layer.weight):
+        return []
+
+    def forward(x: Tensor) -> Tensor:
+        tensors = [x, layer.weight, layer.bias]
+        if (dtype := _autograd.autocast_type(x.device)) and x.dtype != torch.float64:
+            tensors = [None if tensor is None else tensor.to(dtype) for tensor in tensors]
+        return _GradientOnly.apply(*tensors)
+
+    return [(vars(layer), "forward", forward)]

@@ -1,0 +1,168 @@
+"""The forward that `patch` puts on a module. It chooses a path at each call."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tilemlp import _children, _generated, _generic, _recognise, _replay, _sharding
+from tilemlp._policy import Policy
+from tilemlp._standin import linear_sizes
+
+# Accelerate's hook takes over `forward`, and calls what it found there as `_old_forward`.
+_SLOTS = ("_old_forward", "forward")
+
+_PRIVATE = ("_", "ds_", "applied_pre_backward", "training", "forward")
+
+
+def _slot(module: nn.Module) -> str:
+    return next((slot for slot in _SLOTS if slot in vars(module)), "forward")
+
+
+def installed(module: nn.Module) -> "Forward | None":
+    found = vars(module).get(_slot(module))
+    return found if isinstance(found, Forward) else None
+
+
+def _settings(module: nn.Module) -> Iterator[tuple[nn.Module, str, object]]:
+    """The attributes that a finding may rest on: numbers, functions and the other children."""
+    for name, value in vars(module).items():
+        is_plain = isinstance(value, int | float | str | None) or inspect.isfunction(value)
+        if (is_plain or inspect.isbuiltin(value)) and not name.startswith(_PRIVATE):
+            yield module, name, value
+    for name, child in module._modules.items():
+        if linear_sizes(child) is None:
+            yield module, name, child
+            if child is not None and type(child) is not nn.Dropout:
+                yield from _settings(child)
+
+
+class Forward:
+    """An object rather than a closure, so that a copied or pickled model gets its own."""
+
+    def __init__(self, module: nn.Module, policy: Policy) -> None:
+        self.module, self.policy = module, policy
+        earlier = installed(module)
+        self.rebound: Callable[..., Any] | None = earlier.rebound if earlier else None
+        self.calls = {"generated": 0, "generic": 0, "untiled": 0}
+        self.reason = ""  # why the latest call was not generated
+
+        # Compiled code cannot count in Python without being compiled again for each count.
+        with torch.inference_mode(False):
+            self.compiled_calls = torch.zeros(1, dtype=torch.int64, device="cpu")
+
+        present = None if earlier else vars(module).get(_slot(module))
+        if inspect.ismethod(present) and present.__self__ is module:
+            self.rebound = present.__func__
+        self._examine()
+        if present is not None and self.rebound is None:
+            self.finding = _recognise.Finding(False, reason="something else replaced its forward")
+
+    def _examine(self) -> None:
+        self.finding = _recognise.examine(self.module, self.rebound or type(self.module).forward)
+        self.settings = list(_settings(self.module))
+        self.child_count = len(self.module._modules)
+
+    def _is_stale(self) -> bool:
+        for owner, name, value in self.settings:
+            present = getattr(owner, name, None)
+            if isinstance(value, (int, float, str)):
+                if not isinstance(present, (int, float, str)) or present != value:
+                    return True
+            elif present is not value:
+                return True
+        return len(self.module._modules) != self.child_count
+
+    def install(self) -> None:
+        vars(self.module)[_slot(self.module)] = self
+
+    def remove(self) -> None:
+        module, slot = self.module, _slot(self.module)
+        if self.rebound is None and slot == "forward":
+            del vars(module)[slot]
+        else:
+            vars(module)[slot] = (self.rebound or type(module).forward).__get__(module)
+
+    def own(self, *args: Any, **kwargs: Any) -> Any:
+        return (self.rebound or type(self.module).forward)(self.module, *args, **kwargs)
+
+    def why_not_generated(self, training: bool = False) -> str | None:
+        """As far as the modules tell. `training` asks as if the model were training."""
+        finding = self.finding
+        is_training = training or self.module.training
+        if finding.formula is None or (is_training and not finding.holds_in_training):
+            return finding.reason
+        return _children.obstacle(self.module, finding.formula, training)
+
+    def why_not_tiled(self, tensors: list[Tensor]) -> str | None:
+        if not self.finding.token_wise:
+            return self.finding.reason
+        children = list(self.module.named_modules())[1:]
+        if problem := _generic.obstacle(children, tensors):
+            return problem
+        # This is how PEFT gives each sequence, or each position, an adapter of its own.
+        if any(child._forward_pre_hooks_with_kwargs for _, child in children):
+            return "a hook passes its layers arguments that may differ from token to token"
+        return None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        x = [*args, *kwargs.values(), None][0]
+        if len(args) + len(kwargs) != 1 or not isinstance(x, Tensor) or x.dim() == 0:
+            return self._untiled("it was not called with just one tensor", args, kwargs)
+        if torch.compiler.is_exporting() or torch.jit.is_tracing() or x.is_meta:
+            return self.own(*args, **kwargs)  # such a graph must stand without tilemlp
+        if torch.compiler.is_compiling():
+            y = None if self._is_stale() else self._try_generated(x)[0]
+            return self._choose(x) if y is None else y
+        return self._choose(x)
+
+    def _try_generated(self, x: Tensor) -> tuple[Tensor | None, str]:
+        """The result, or why there is none."""
+        module, formula = self.module, self.finding.formula
+        problem = self.why_not_generated()
+        if problem is not None or formula is None:
+            return None, problem or ""
+        params, order = _children.params(module, formula)
+        if problem := _generated.obstacle([x, *params]):
+            return None, problem
+        activation, calls = formula.spec_activation(), self.compiled_calls
+        y = _generated.run([x, *params], activation, formula.layout, order, self.policy, calls)
+        for name in formula.trailing:
+            y = module.get_submodule(name)(y)
+        return y, ""
+
+    @torch.compiler.disable
+    def _choose(self, x: Tensor) -> Tensor:
+        if torch._C._are_functorch_transforms_active():
+            return self._untiled("it runs under a torch.func transform", (x,), {})
+        if x.is_nested:
+            return self._untiled("its input is a nested tensor", (x,), {})
+        if self._is_stale():
+            self._examine()
+        if partitioned := _sharding.zero3_among(self.module.parameters()):
+            _sharding.hold_zero3(partitioned)
+        y, reason = self._try_generated(x)
+        if y is not None:
+            self.calls["generated"] += 1
+            return y
+
+        slots = _replay.module_slots(self.module)
+        tensors = _generic.tensors_in(slots)
+        if problem := self.why_not_tiled([x, *tensors]):
+            return self._untiled(problem, (x,), {})
+        formula = self.finding.formula
+        if formula is not None and self.finding.holds_in_training:
+            slots += _children.without_last_product(self.module, formula)
+        y = _generic.run(self.own, x, tensors, slots, self.policy)
+        self.calls["generic"] += 1
+        self.reason = reason
+        return y
+
+    @torch.compiler.disable
+    def _untiled(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        _generic.warn_untiled(reason)
+        self.calls["untiled"] += 1
+        self.reason = reason
+        return self.own(*args, **kwargs)

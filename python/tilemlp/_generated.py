@@ -1,0 +1,193 @@
+"""The generated path: a bundle under autograd, and under torch.compile."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tilemlp import _autograd
+from tilemlp import _capi as capi
+from tilemlp._kernels import DTYPES, Form, Kernels, kernels_for
+from tilemlp._policy import Policy, Size, read_policy
+
+
+@dataclass
+class _Step:
+    """What is saved is x, the parameters and, with `keep`, a buffer for G and U.
+
+    That buffer is packed while it is still empty, so what backward unpacks may never have been
+    filled: a replay may have stopped early, or a hook may have copied it. Forward therefore marks
+    the very memory that it fills, and without the mark backward recomputes.
+    """
+
+    kernels: Kernels
+    policy: Policy
+    plan: capi.Plan
+
+    def forward(self, saved: list[Tensor]) -> Tensor:
+        kept = saved.pop() if self.plan.info.saved_bytes else None
+        y = self.kernels.forward(self.plan, saved, kept)
+        if kept is not None:
+            vars(kept.untyped_storage())["filled"] = True
+        return y
+
+    def backward(self, dy: Tensor, saved: list[Tensor], wanted: Sequence[bool]) -> _autograd.Grads:
+        kept = saved.pop() if self.plan.info.saved_bytes else None
+        if kept is not None and "filled" not in vars(kept.untyped_storage()):
+            kept = None
+        return self.kernels.backward(self.policy, dy, saved, wanted[: len(saved)], kept)
+
+
+@torch.library.custom_op("tilemlp::forward", mutates_args=())
+def _forward_op(
+    inputs: list[Tensor],
+    calls: Tensor | None,
+    policy: list[int],
+    activation: str,
+    layout: str,
+    weight_order: str,
+    dtype: torch.dtype,
+) -> Tensor:
+    if calls is not None:
+        calls.data.add_(1)  # undeclared, which is harmless: no graph reads it
+    kernels = kernels_for(Form(activation, layout, weight_order, dtype), inputs)
+    return kernels.forward(kernels.plan_for(Policy(*policy), inputs), inputs, None)
+
+
+@torch.library.custom_op("tilemlp::backward", mutates_args=())
+def _backward_op(
+    dy: Tensor,
+    inputs: list[Tensor],
+    wanted: list[bool],
+    policy: list[int],
+    activation: str,
+    layout: str,
+    weight_order: str,
+    dtype: torch.dtype,
+) -> list[Tensor]:
+    kernels = kernels_for(Form(activation, layout, weight_order, dtype), inputs)
+    grads = kernels.backward(Policy(*policy), dy, inputs, wanted, None)
+    return [grad for grad in grads if grad is not None]
+
+
+@_forward_op.register_fake
+def _forward_shape(inputs: list[Tensor], *options: Any) -> Tensor:
+    return inputs[0].new_empty(inputs[0].shape, dtype=options[-1])
+
+
+@_backward_op.register_fake
+def _backward_shapes(dy: Tensor, inputs: list[Tensor], wanted: list[bool], *_: Any) -> list[Tensor]:
+    return [one.new_empty(one.shape) for one, needed in zip(inputs, wanted, strict=True) if needed]
+
+
+def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    tensors, _, *ctx.options = inputs
+    ctx.wanted = [tensor.requires_grad for tensor in tensors]
+    ctx.save_for_backward(*tensors)
+
+
+def _differentiate_op(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
+    grads = iter(_backward_op(dy, list(ctx.saved_tensors), ctx.wanted, *ctx.options))
+    return [next(grads) if needed else None for needed in ctx.wanted], *[None] * 6
+
+
+_forward_op.register_autograd(_differentiate_op, setup_context=_save_for_op)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Not quantised, sharded or otherwise more than the memory that it points to."""
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+
+
+@torch.compiler.assume_constant_result
+def _has_kernels(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu"
+
+
+def obstacle(inputs: Sequence[Tensor]) -> str | None:
+    """Why no bundle can take these tensors, x first."""
+    x = inputs[0]
+    if not _has_kernels(x.device):
+        return f"there are no kernels for {x.device}, only for CPUs and CUDA cards from sm_80"
+    for tensor in inputs:
+        if not is_plain(tensor):
+            return f"a tensor is a {type(tensor).__name__} with layout {tensor.layout}"
+        if tensor.dtype not in DTYPES:
+            return f"there are no kernels for {tensor.dtype}"
+        if tensor.dtype != x.dtype and _autograd.autocast_type(x.device) is None:
+            return f"x is {x.dtype} and a weight is {tensor.dtype}, without autocast"
+    return None
+
+
+def with_biases(
+    weights: Sequence[Tensor], biases: Sequence[Tensor | None], weight_order: str
+) -> list[Tensor]:
+    """A bundle has all its biases or none, so zeros stand in for any that are missing."""
+    if all(bias is None for bias in biases):
+        return list(weights)
+    out_axis = 0 if weight_order == "out_in" else -1
+    return list(weights) + [
+        weight.new_zeros(weight.shape[out_axis]) if bias is None else bias
+        for weight, bias in zip(weights, biases, strict=True)
+    ]
+
+
+def run(
+    inputs: list[Tensor],
+    activation: str,
+    layout: str,
+    weight_order: str,
+    policy: Policy,
+    compiled_calls: Tensor | None = None,
+) -> Tensor:
+    """`inputs` is x, the weights from first to last, and their biases if any."""
+    dtype = _autograd.autocast_type(inputs[0].device) or inputs[0].dtype
+    if torch.compiler.is_compiling():
+        # The compiler decides what is saved, and itself drops a replay that nothing needs.
+        options = [policy.kind, policy.value, capi.KEEP_NONE]
+        return _forward_op(inputs, compiled_calls, options, activation, layout, weight_order, dtype)
+
+    kernels = kernels_for(Form(activation, layout, weight_order, dtype), inputs)
+    wanted = _autograd.wanted_grads(inputs)
+    plan = kernels.plan_for(policy, inputs, wanted)
+    if not any(wanted):
+        return kernels.forward(plan, inputs, None)
+    kept = [kernels.allocate(plan.info.saved_bytes)] if plan.info.saved_bytes else []
+    return _autograd.record(_Step(kernels, policy, plan), inputs + kept)
+
+
+def mlp(
+    x: Tensor,
+    *,
+    up: Tensor,
+    down: Tensor,
+    gate: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    gate_bias: Tensor | None = None,
+    activation: str = "silu",
+    budget: Size | None = None,
+    rows: int | None = None,
+    count: int | None = None,
+    keep: Size | None = None,
+    compute: str | None = None,
+) -> Tensor:
+    """`down(activation(gate(x)) * up(x))`, or `down(activation(up(x)))` without a gate.
+
+    The weights are `[out, in]`, as in `nn.Linear`. `activation` is a built-in's name, or a formula
+    as a spec would write it: `"function(gate, up) return silu(min(gate, 7)) * up end"`. The other
+    options are those of `patch`.
+    """
+    policy = read_policy(budget, rows, count, keep, compute)
+    if gate is None and gate_bias is not None:
+        raise ValueError("tilemlp: there is a gate_bias but no gate")
+    weights = [up, down] if gate is None else [gate, up, down]
+    biases = [gate_bias, up_bias, down_bias][-len(weights) :]
+    inputs = [x, *with_biases(weights, biases, "out_in")]
+    if problem := obstacle(inputs):
+        raise TypeError(f"tilemlp.mlp: {problem}")
+    return run(inputs, activation, "ungated" if gate is None else "separate", "out_in", policy)

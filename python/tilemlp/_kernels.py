@@ -1,0 +1,241 @@
+"""The C API on tensors. Memory and streams are PyTorch's, and no pointer outlives its call."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilemlp import _cache
+from tilemlp import _capi as capi
+from tilemlp._capi import Param
+from tilemlp._policy import Policy
+
+DTYPES = {
+    torch.float32: capi.Dtype.FP32,
+    torch.float16: capi.Dtype.FP16,
+    torch.bfloat16: capi.Dtype.BF16,
+}
+
+# For each layout: its weights, then their biases, in the order that they are passed around.
+_PACKED = (Param.GATE_UP, Param.DOWN), (Param.GATE_UP_BIAS, Param.DOWN_BIAS)
+_PARAMS: dict[str, tuple[tuple[Param, ...], tuple[Param, ...]]] = {
+    "ungated": ((Param.UP, Param.DOWN), (Param.UP_BIAS, Param.DOWN_BIAS)),
+    "separate": (
+        (Param.GATE, Param.UP, Param.DOWN),
+        (Param.GATE_BIAS, Param.UP_BIAS, Param.DOWN_BIAS),
+    ),
+    "stacked": _PACKED,
+    "interleaved": _PACKED,
+}
+
+# Decoding fills too little of a fused kernel's 128-row items, and few multiprocessors.
+_DECODING_TOKENS = 32
+
+GradTypes = tuple[capi.Dtype, ...]  # of x, then of each parameter; NONE where unwanted
+
+
+class Form(NamedTuple):
+    """What the tensors' shapes do not say."""
+
+    activation: str
+    layout: str  # a key of _PARAMS
+    weight_order: str
+    dtype: torch.dtype  # to compute in
+
+
+class Layer(NamedTuple):
+    """All that a bundle depends on."""
+
+    form: Form
+    hidden: int
+    intermediate: int
+    bias: bool
+
+    @property
+    def params(self) -> tuple[Param, ...]:
+        weights, biases = _PARAMS[self.form.layout]
+        return weights + biases if self.bias else weights
+
+    def spec(self) -> dict[str, object]:
+        activation, layout, weight_order, dtype = self.form
+        dtype_name = DTYPES[dtype].name.lower()
+        return {
+            "name": f"mlp_{self.hidden}x{self.intermediate}_{dtype_name}",
+            "hidden": self.hidden,
+            "intermediate": self.intermediate,
+            "activation": activation,
+            "gated": layout != "ungated",
+            "bias": self.bias,
+            "dtype": dtype_name,
+            "layout": "separate" if layout == "ungated" else layout,
+            "weight_order": weight_order,
+        }
+
+
+def layer_of(form: Form, x: Tensor, params: Sequence[Tensor]) -> Layer:
+    """Checks every shape and device against the down weight's."""
+    weight_count = len(_PARAMS[form.layout][0])
+    down, step = params[weight_count - 1], 1 if form.weight_order == "out_in" else -1
+    if down.dim() != 2 or not down.numel():
+        raise ValueError(f"tilemlp: down must be a matrix, but has shape {tuple(down.shape)}")
+    hidden, units = down.shape[::step]
+    if x.shape[-1:] != (hidden,):
+        raise ValueError(f"tilemlp: x has shape {tuple(x.shape)}, but the hidden size is {hidden}")
+    layer = Layer(form, hidden, units, len(params) > weight_count)
+    width = 2 * units if Param.GATE_UP in layer.params else units
+    first = weight_count - 1
+    shapes = [(width, hidden)[::step]] * first + [down.shape] + [(width,)] * first + [(hidden,)]
+    for param, tensor, shape in zip(layer.params, params, shapes, strict=False):
+        if tensor.shape != shape or tensor.device != x.device:
+            raise ValueError(
+                f"tilemlp: {param.name.lower()} has shape {tuple(tensor.shape)} on "
+                f"{tensor.device}, but x and down call for {tuple(shape)} on {x.device}"
+            )
+    return layer
+
+
+def _readable(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """Dense, of one type, apart from each other, and aligned: copies of those that are not.
+
+    Copying an unaligned weight costs far less than the fused path saves.
+    """
+    result: list[Tensor] = []
+    spans: list[tuple[int, int]] = []
+    for tensor in tensors:
+        if tensor.numel() and not tensor.untyped_storage().nbytes():
+            raise RuntimeError(
+                f"tilemlp: a tensor of shape {tuple(tensor.shape)} has no memory: it is sharded, "
+                "and was used outside the module that gathers it"
+            )
+        start = tensor.data_ptr()
+        end = start + tensor.nbytes
+        if (
+            tensor.dtype != dtype
+            or not tensor.is_contiguous()
+            or start % 16
+            or any(start < other_end and other < end for other, other_end in spans)
+        ):
+            tensor = tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        else:
+            spans.append((start, end))
+        result.append(tensor)
+    return result
+
+
+class Kernels:
+    """One layer's bundle on one device, shared by every module of that shape."""
+
+    def __init__(self, layer: Layer, device: torch.device, tf32: bool) -> None:
+        self.layer, self.device = layer, device
+        spec = layer.spec()
+        card = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+        library = capi.Library(_cache.library_for(spec, card), str(spec["name"]))
+        config = library.config(0)
+        config.tf32 = tf32
+        with self._on_device():
+            self._context = capi.Context(library, config)
+        self._lock = threading.Lock()  # a context serves one thread at a time
+        self._plan = functools.lru_cache(maxsize=256)(self._make_plan)
+
+    def _on_device(self) -> contextlib.AbstractContextManager[object]:
+        on_gpu = self.device.type == "cuda"
+        return torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext()
+
+    def _make_plan(self, tokens: int, policy: Policy, grads: GradTypes) -> capi.Plan:
+        decoding = tokens <= _DECODING_TOKENS and not any(grads)
+        options = capi.PlanOptions(
+            tokens=tokens,
+            tile=capi.TilePolicy(policy.kind, policy.value),
+            keep=policy.keep,
+            dx=grads[0] if grads else capi.Dtype.NONE,
+            path=capi.Path.LIBRARY if decoding else capi.Path.AUTO,
+        )
+        for param, dtype in zip(self.layer.params, grads[1:], strict=False):
+            options.grads[param] = dtype
+        with self._lock:
+            return capi.Plan(self._context, options)
+
+    def allocate(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self.device)
+
+    def _run(
+        self,
+        call: Callable[[capi.Args], None],
+        plan: capi.Plan,
+        args: capi.Args,
+        params: Sequence[Tensor],
+        kept: Tensor | None,
+    ) -> None:
+        # Freed on return: the allocator hands it on only to later work on the same stream.
+        workspace = self.allocate(plan.info.workspace_bytes)
+        args.workspace, args.workspace_bytes = workspace.data_ptr(), workspace.numel()
+        if kept is not None:
+            args.saved, args.saved_bytes = kept.data_ptr(), kept.numel()
+        for param, tensor in zip(self.layer.params, params, strict=True):
+            args.weights[param] = tensor.data_ptr()
+        if self.device.type == "cuda":
+            args.stream = torch.cuda.current_stream(self.device).cuda_stream
+        with self._lock, self._on_device():
+            call(args)
+
+    def forward(self, plan: capi.Plan, inputs: Sequence[Tensor], kept: Tensor | None) -> Tensor:
+        """`inputs` is x, then the parameters."""
+        x, *params = _readable(inputs, self.layer.form.dtype)
+        y = x.new_empty(x.shape)
+        self._run(plan.forward, plan, capi.Args(x=x.data_ptr(), y=y.data_ptr()), params, kept)
+        return y
+
+    def backward(
+        self,
+        policy: Policy,
+        dy: Tensor,
+        inputs: Sequence[Tensor],
+        wanted: Sequence[bool],
+        kept: Tensor | None,
+    ) -> list[Tensor | None]:
+        """The gradient of each wanted input, in that input's type."""
+        dtype = self.layer.form.dtype
+        if kept is None:
+            policy = policy._replace(keep=capi.KEEP_NONE)
+        plan = self.plan_for(policy, inputs, wanted)
+        grads = [
+            tensor.new_empty(tensor.shape, dtype=self._grad_type(tensor)) if needed else None
+            for tensor, needed in zip(inputs, wanted, strict=True)
+        ]
+        pointers = [None if grad is None else grad.data_ptr() for grad in grads]
+        x, *params, dy = _readable([*inputs, dy], dtype)
+        args = capi.Args(x=x.data_ptr(), dy=dy.data_ptr(), dx=pointers[0])
+        for param, pointer in zip(self.layer.params, pointers[1:], strict=True):
+            args.grads[param] = pointer
+        self._run(plan.backward, plan, args, params, kept)
+        return [
+            None if grad is None else grad.to(tensor.dtype)
+            for grad, tensor in zip(grads, inputs, strict=True)
+        ]
+
+    def _grad_type(self, tensor: Tensor) -> torch.dtype:
+        """What autocast narrowed gets its gradient straight from the fp32 sum."""
+        return tensor.dtype if tensor.dtype == self.layer.form.dtype else torch.float32
+
+    def plan_for(
+        self, policy: Policy, inputs: Sequence[Tensor], wanted: Sequence[bool] = ()
+    ) -> capi.Plan:
+        grads = tuple(
+            DTYPES[self._grad_type(tensor)] if needed else capi.Dtype.NONE
+            for tensor, needed in zip(inputs, wanted, strict=False)
+        )
+        return self._plan(inputs[0].numel() // self.layer.hidden, policy, grads)
+
+
+_open = functools.cache(Kernels)
+
+
+def kernels_for(form: Form, inputs: Sequence[Tensor]) -> Kernels:
+    x = inputs[0]
+    wide = x.is_cuda and form.dtype == torch.float32
+    tf32 = wide and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return _open(layer_of(form, x, inputs[1:]), x.device, tf32)

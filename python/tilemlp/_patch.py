@@ -1,0 +1,109 @@
+"""Finds a model's MLPs, and puts our forward on them."""
+
+import re
+import warnings
+
+from torch import Tensor, nn
+
+from tilemlp import _generated, _recognise, _sharding
+from tilemlp._forward import Forward, installed
+from tilemlp._kernels import DTYPES
+from tilemlp._policy import Policy, Size, read_policy
+from tilemlp._report import Report
+
+_NAMED_LIKE_AN_MLP = re.compile(r"mlp|feed_?forward|ffn", re.IGNORECASE)
+
+
+def _is_routed(name: str, module: nn.Module) -> bool:
+    last = name.rpartition(".")[2]
+    named = last.endswith("experts") or type(module).__name__.endswith("Experts")
+    return named and "shared" not in last
+
+
+def _why_not_generated(forward: Forward) -> str | None:
+    """As far as can be told before a call, when shards are not gathered and x is unknown."""
+    if problem := forward.why_not_tiled([]) or forward.why_not_generated(training=True):
+        return problem
+    params: list[Tensor] = list(forward.module.parameters())
+    for param in params:
+        if param.dtype not in DTYPES:
+            return f"there are no kernels for {param.dtype}"
+        is_shard = _sharding.is_distributed(param) or hasattr(param, "_is_flat_param")
+        if not is_shard and not _generated.is_plain(param):
+            return f"a weight is a {type(param).__name__}"
+    return None
+
+
+def _enter(report: Report, name: str, forward: Forward) -> None:
+    forward.install()
+    problem, formula = _why_not_generated(forward), forward.finding.formula
+    (report.generic if problem else report.generated).append(name)
+    report._forwards[name] = forward
+    if problem:
+        report._notes[name] = problem
+    elif formula:
+        gating = {"ungated": "ungated", "separate": "gated"}.get(formula.layout)
+        report._notes[name] = f"{formula.activation}, {gating or f'gated ({formula.layout})'}"
+
+
+def _visit(
+    report: Report, name: str, module: nn.Module, policy: Policy, seen: set[nn.Module]
+) -> None:
+    if module in seen:
+        return
+    seen.add(module)
+    if _is_routed(name, module):
+        report.skipped[name] = "routed experts are not supported"
+        return
+    if next(_recognise.formulas(module), None):
+        forward = Forward(module, policy)
+        if forward.finding.token_wise:
+            _enter(report, name, forward)
+            return
+        report.skipped[name] = forward.finding.reason
+
+    entries = len(report._forwards) + len(report.skipped)
+    is_new = [child not in seen for child in module.children()]
+    for child_name, child in module.named_children():
+        _visit(report, f"{name}.{child_name}" if name else child_name, child, policy, seen)
+    found_nothing = all(is_new) and entries == len(report._forwards) + len(report.skipped)
+    if found_nothing and _NAMED_LIKE_AN_MLP.search(type(module).__name__):
+        report.skipped.setdefault(name, _recognise.NOT_AN_MLP)
+
+
+def _require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"tilemlp: expected a torch.nn.Module, got {type(model).__name__}")
+
+
+def patch(
+    model: nn.Module,
+    *,
+    budget: Size | None = None,
+    rows: int | None = None,
+    count: int | None = None,
+    keep: Size | None = None,
+    compute: str | None = None,
+) -> Report:
+    """Tiles every MLP in `model`, in place, and says what it did. Patching again replaces.
+
+    Give at most one of `budget` (scratch, as bytes or "512MiB"), `rows` (tokens per tile) and
+    `count` (tiles). `keep` ("all", or a size) is what each layer may hold from forward to backward
+    to spare recomputing. `compute` is reserved for FP8.
+    """
+    _require_module(model)
+    report = Report()
+    _visit(report, "", model, read_policy(budget, rows, count, keep, compute), set())
+    if not report.generated and not report.generic:
+        warnings.warn(
+            f"patch changed nothing in this {type(model).__name__}\n{report}", stacklevel=2
+        )
+    return report
+
+
+def unpatch(model: nn.Module) -> None:
+    """Gives every patched module in `model` its own forward back."""
+    _require_module(model)
+    for module in model.modules():
+        if forward := installed(module):
+            forward.remove()
