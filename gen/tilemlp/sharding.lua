@@ -5,35 +5,78 @@ local sharding = {}
 
 sharding.read = values.choice({ "none", "ddp", "fsdp", "tensor" })
 
---- The key's rules against the rest of the spec; any key may be nil.
----@param spec tilemlp.Spec
----@param fail fun(key: string, message: string)
-function sharding.check(spec, fail)
-  if spec.sharding and spec.sharding ~= "none" then
-    fail("sharding", '"' .. spec.sharding .. '" is not available in this version')
-  end
-end
+-- A bundle leaves out the files of runtime/ranks/ whose names hold one of `others`.
+local TARGETS = {
+  cpu = { communicator = "mpi", others = { "cuda", "nccl" } },
+  cuda = { communicator = "nccl", others = { "cpu", "mpi", "floats" } },
+}
 
 --- Adds what a sharded spec needs to a bundle, before its templates are rendered.
 ---@param spec tilemlp.Spec
 ---@param contents tilemlp.Contents
 function sharding.extend(spec, contents)
-  if spec.sharding ~= "none" then
-    contents:copy_folder("runtime/ranks/", "runtime/ranks/")
+  local holes, origins, target = contents.holes, contents.origins, TARGETS[contents.target]
+  holes.sharded = spec.sharding ~= "none"
+  if not holes.sharded then
+    return
+  end
+  contents:copy_folder("runtime/ranks/", "runtime/ranks/")
+  for _, word in ipairs(target.others) do
+    for _, path in ipairs(contents:matching("^runtime/ranks/.*" .. word)) do
+      origins[path] = nil
+    end
+  end
+  origins[spec.name .. "_ranks.h"] = "templates/ranks/public.h.in"
+  origins[spec.name .. "_ranks_check.c"] = "templates/ranks/check.c.in"
+  origins["check/launch.h"] = "templates/ranks/launch.h"
+  origins["ranks.mk"] = "templates/ranks/ranks.mk.in"
+  origins["ranks.cmake"] = "templates/ranks/ranks.cmake.in"
+
+  holes.sharding, holes.communicator = spec.sharding, target.communicator
+  holes.fsdp, holes.tensor = spec.sharding == "fsdp", spec.sharding == "tensor"
+  holes.ranks_sources, holes.ranks_sources_make = {}, {}
+  for _, path in ipairs(contents:matching("^runtime/ranks/.*%.cu?$")) do
+    if not path:find(target.communicator, 1, true) then
+      table.insert(holes.ranks_sources, path)
+      table.insert(holes.ranks_sources_make, "ranks_sources += " .. path)
+    end
   end
 end
 
---- The words that start the self-check `program` on `ranks` processes.
+--- The self-check that `tilemlp run` builds, as a path in the bundle.
 ---@param spec tilemlp.Spec
----@param program string
+---@return string
+function sharding.check_program(spec)
+  return spec.sharding == "none" and "build/check" or "build/ranks_check"
+end
+
+--- The words that start the self-check of the bundle in `folder` on `ranks` processes.
+---@param spec tilemlp.Spec
+---@param folder string
 ---@param ranks integer
 ---@return string[]? command
 ---@return string? problem
-function sharding.check_command(spec, program, ranks)
-  if ranks > 1 and spec.sharding == "none" then
+function sharding.check_command(spec, folder, ranks)
+  local program = folder .. "/" .. sharding.check_program(spec)
+  if spec.sharding == "none" and ranks > 1 then
     return nil, "--ranks needs a sharded spec: add --set sharding=ddp, fsdp or tensor"
+  elseif spec.sharding == "none" then
+    return { program }
   end
-  return { program }
+  -- Open MPI refuses root, and more ranks than cores. Unlike flags, variables suit any mpirun.
+  return {
+    "env",
+    "OMPI_ALLOW_RUN_AS_ROOT=1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1",
+    "OMPI_MCA_rmaps_base_oversubscribe=1",
+    "OMPI_MCA_hwloc_base_binding_policy=none",
+    "PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe",
+    "OPENBLAS_NUM_THREADS=1",
+    "mpirun",
+    "-n",
+    ("%d"):format(ranks),
+    program,
+  }
 end
 
 return sharding

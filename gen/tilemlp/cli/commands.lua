@@ -109,7 +109,7 @@ function commands.run(arguments)
   local path = arguments.output or system.must({ "mktemp", "-d", "-t", "tilemlp.XXXXXX" })
   system.finally(function()
     local ranks = tonumber(arguments.ranks or "1") --[[@as integer]]
-    local command = system.expect(sharding.check_command(spec, path .. "/build/check", ranks))
+    local command = system.expect(sharding.check_command(spec, path, ranks))
     for _, option in ipairs({ "tokens", "path" }) do
       if arguments[option] then
         table.insert(command, "--" .. option)
@@ -126,10 +126,13 @@ function commands.run(arguments)
       "-C",
       path,
       "BUILD=build",
-      "build/check",
+      sharding.check_program(spec),
     })
     if not built then
       local needs = target == "cuda" and "the CUDA toolkit" or "OpenBLAS (libopenblas-dev)"
+      if spec.sharding ~= "none" then
+        needs = needs .. ", and MPI (libopenmpi-dev)" .. (target == "cuda" and " and NCCL" or "")
+      end
       system.fail(log .. "\nThe bundle did not build. It needs make, a C compiler and " .. needs)
     elseif not system.run(command) then
       system.fail("The self-check of " .. spec.name .. " failed.")

@@ -263,7 +263,6 @@ schema.rules = {
       fail("ties", 'a tie needs layout = "separate", not "' .. spec.layout .. '"')
     end
   end,
-  sharding.check,
 }
 
 return schema

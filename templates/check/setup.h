@@ -1,0 +1,70 @@
+/* A self-check's arguments, and the random problem that they ask for. */
+#ifndef TILEMLP_CHECK_SETUP_H
+#define TILEMLP_CHECK_SETUP_H
+
+#include "check/report.h"
+
+static _Noreturn void refuse(const char *argument, const char *why) {
+  (void)fprintf(stderr, "check: %s: %s\nusage: check [--tokens N] [--path auto|fused|library]\n",
+                argument, why);
+  exit(2);
+}
+
+/* A long context on a GPU, and a step of about a second on two cores. */
+static int64_t default_tokens(void) {
+#ifdef TILEMLP_CUDA
+  return 32768;
+#else
+  int64_t tokens = 8192;
+  while (tokens > 128 && (double)tokens * HIDDEN * UNITS > 8e9) tokens /= 2;
+  return tokens;
+#endif
+}
+
+static int64_t parse_tokens(const char *text) {
+  char *end = NULL;
+  const int64_t tokens = strtoll(text, &end, 10);
+  if (end == text || *end || tokens < 0) refuse("--tokens", "expected a whole number, 0 or more");
+  if (tokens > (INT64_C(1) << 48) / HIDDEN) refuse("--tokens", "too many for any memory");
+  return tokens;
+}
+
+static tilemlp_path parse_path(const char *text) {
+  if (strcmp(text, "auto") == 0) return TILEMLP_PATH_AUTO;
+  if (strcmp(text, "fused") == 0) return TILEMLP_PATH_FUSED;
+  if (strcmp(text, "library") == 0) return TILEMLP_PATH_LIBRARY;
+  refuse("--path", "expected auto, fused or library");
+}
+
+static tilemlp_plan_options parse_arguments(int argc, char **argv) {
+  tilemlp_plan_options options = TILEMLP_INIT(tilemlp_plan_options);
+  options.tokens = default_tokens();
+  for (int i = 1; i < argc; i += 2) {
+    const char *value = i + 1 < argc ? argv[i + 1] : "";
+    if (strcmp(argv[i], "--tokens") == 0) {
+      options.tokens = parse_tokens(value);
+    } else if (strcmp(argv[i], "--path") == 0) {
+      options.path = parse_path(value);
+    } else {
+      refuse(argv[i], "unknown argument");
+    }
+  }
+  return options;
+}
+
+/* Scaled so that the pre-activations have about unit variance. */
+static problem *draw_problem(const tilemlp_shape *shapes, int64_t tokens) {
+  problem *inputs = allocate_zeros(1, sizeof *inputs);
+  inputs->tokens = tokens;
+  inputs->left_out = allocate_zeros(tokens, sizeof(bool));
+  seed_tensor(&inputs->x, TILEMLP_MAX_PARAMS, 1);
+  seed_tensor(&inputs->dy, TILEMLP_MAX_PARAMS + 1, 1);
+  for (int param = 0; param < TILEMLP_MAX_PARAMS; param++) {
+    if (shapes[param].rows == 0) continue;
+    const double weight = 1 / sqrt((double)(param == TILEMLP_DOWN ? UNITS : HIDDEN));
+    seed_tensor(&inputs->params[param], param, param >= TILEMLP_GATE_BIAS ? 0.5 : weight);
+  }
+  return inputs;
+}
+
+#endif
