@@ -63,5 +63,5 @@ def record(step: Step, saved: Sequence[Tensor]) -> Tensor:
 
 
 def autocast_type(device: torch.device) -> torch.dtype | None:
-    on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    on = torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if on else None

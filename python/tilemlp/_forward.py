@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 import torch
@@ -24,6 +25,11 @@ def _slot(module: nn.Module) -> str:
 def installed(module: nn.Module) -> "Forward | None":
     found = vars(module).get(_slot(module))
     return found if isinstance(found, Forward) else None
+
+
+@torch.compiler.assume_constant_result  # traced, is_exporting() is true under torch.compile too
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
 def _settings(module: nn.Module) -> Iterator[tuple[nn.Module, str, object]]:
@@ -59,6 +65,11 @@ class Forward:
         self._examine()
         if present is not None and self.rebound is None:
             self.finding = _recognise.Finding(False, reason="something else replaced its forward")
+
+    @property
+    def __code__(self) -> CodeType:
+        """torch.export takes every forward for a function."""
+        return (self.rebound or type(self.module).forward).__code__
 
     def _examine(self) -> None:
         self.finding = _recognise.examine(self.module, self.rebound or type(self.module).forward)
@@ -111,7 +122,7 @@ class Forward:
         x = [*args, *kwargs.values(), None][0]
         if len(args) + len(kwargs) != 1 or not isinstance(x, Tensor) or x.dim() == 0:
             return self._untiled("it was not called with just one tensor", args, kwargs)
-        if torch.compiler.is_exporting() or torch.jit.is_tracing() or x.is_meta:
+        if _is_exporting() or x.is_meta:
             return self.own(*args, **kwargs)  # such a graph must stand without tilemlp
         if torch.compiler.is_compiling():
             y = None if self._is_stale() else self._try_generated(x)[0]

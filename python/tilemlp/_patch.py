@@ -60,7 +60,8 @@ def _visit(
         if forward.finding.token_wise:
             _enter(report, name, forward)
             return
-        report.skipped[name] = forward.finding.reason
+        if not type(module).__name__.endswith("Attention"):  # whose sizes may fit by chance
+            report.skipped[name] = forward.finding.reason
 
     entries = len(report._forwards) + len(report.skipped)
     is_new = [child not in seen for child in module.children()]

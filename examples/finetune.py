@@ -1,0 +1,66 @@
+"""Fine-tunes SmolLM2-135M with transformers' Trainer, on a CPU or a GPU, with tiled MLPs.
+
+pip install transformers accelerate
+python finetune.py [--text FILE] [--length 8192] [--output FOLDER]
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import tilemlp
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("--model", default="HuggingFaceTB/SmolLM2-135M", help="a name on the Hub, or a folder")
+    add("--text", type=Path, help="what to learn (default: Python's own language reference)")
+    add("--length", type=int, default=256, help="tokens per sequence")
+    add("--steps", type=int, default=10)
+    add("--learning-rate", type=float, default=1e-4)
+    add("--output", type=Path, help="where to save the model")
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse_options()
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+
+    report = tilemlp.patch(model)  # all that tilemlp needs
+
+    text = options.text.read_text(encoding="utf-8") if options.text else "\n".join(topics.values())
+    tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
+    sequences = [part for part in tokens.split(options.length) if len(part) > 1]
+    on_gpu = torch.cuda.is_available()
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = TrainingArguments(
+            output_dir=scratch,
+            max_steps=options.steps,
+            learning_rate=options.learning_rate,
+            per_device_train_batch_size=1,
+            bf16=on_gpu,
+            dataloader_pin_memory=on_gpu,
+            gradient_checkpointing=True,
+            # The kind whose replay skips the MLP.
+            gradient_checkpointing_kwargs={"use_reentrant": False},
+            logging_steps=1,
+            save_strategy="no",
+            report_to=[],
+        )
+        dataset = [{"input_ids": part, "labels": part} for part in sequences]
+        trainer = Trainer(model, arguments, train_dataset=dataset, processing_class=tokenizer)
+        trainer.train()
+    if options.output:
+        trainer.save_model(str(options.output))
+
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    print(f"loss: {losses[0]:.3f} -> {losses[-1]:.3f}\n{report}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""`--device cuda` runs the same tests on the GPU, and the ranks over NCCL."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+os.environ.setdefault("TILEMLP_CACHE", str(Path(__file__).resolve().parents[2] / "build/python"))
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["cpu", "cuda"], default="cpu")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "host: uses no device, so --device cuda leaves it out")
+    config.addinivalue_line("markers", "xdist_group: shares a launch, and so a worker")
+    os.environ["TILEMLP_TEST_DEVICE"] = config.getoption("device")
+    if config.getoption("device") == "cuda" and not hasattr(config, "workerinput"):
+        import support
+
+        if not support.torch.cuda.is_available():
+            raise pytest.UsageError("--device cuda: PyTorch sees no GPU")
+        threading.Thread(target=compile_ahead, args=[support], daemon=True).start()
+
+
+def compile_ahead(support):
+    """nvcc takes longer than the tests, so all the bundles are started at once."""
+    from tilemlp import _cache
+
+    card = support.torch.cuda.get_device_capability()
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for layer in support.SHARED_LAYERS:
+            pool.submit(_cache.library_for, layer.spec(), card)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("device") == "cuda":
+        items[:] = [item for item in items if not item.get_closest_marker("host")]
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    import torch
+    from tilemlp import _generic
+
+    torch.manual_seed(0)
+    _generic._warned.clear()

@@ -1,0 +1,236 @@
+"""One rank of test_sharded.py: `python sharded.py FOLDER RANK WRAPPER...`.
+
+It trains each case beside the same model in one process, and writes a verdict for each.
+"""
+
+import collections
+import copy
+import datetime
+import itertools
+import json
+import os
+import sys
+import traceback
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import support
+import tilemlp
+import torch
+import torch.distributed as dist
+import wrappers
+from support import DEVICE, HIDDEN
+from tilemlp import _generic
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+RANKS = 2
+ROWS = 96
+WHOLE_BLOCKS = ("ddp", "block", "zero3")
+
+# Optimizer steps, of two micro-batches, of each rank's tokens.
+SCHEDULE = [[(64, 320), (0, 320)], [(320, 0), (200, 150)]]
+
+
+class Case(NamedTuple):
+    wrapper: str
+    path: str  # "tiled" is the generic path, called by hand
+    checkpoint: str
+    shared: bool
+    late: bool = False  # patched after it is wrapped
+
+    def __str__(self):
+        return "-".join([*self[:3], *["shared"] * self.shared, *["late"] * self.late])
+
+
+def cases(family):
+    variants = [("plain", False), ("checkpoint", False), ("checkpoint", True)]
+    if DEVICE == "cpu":  # collectives between ranks that share a GPU are slow
+        variants += [("plain", True), ("reentrant", False), ("plain", False, True)]
+    names = [name for name in wrappers.ALL if name.startswith(family)]
+    product = itertools.product(names, ["generated", "generic"], variants)
+    found = [Case(name, path, *variant) for name, path, variant in product]
+    # FSDP itself needs a reentrant region to hold whole units.
+    found = [c for c in found if c.checkpoint != "reentrant" or c.wrapper.endswith(WHOLE_BLOCKS)]
+    return found + [
+        Case(name, "tiled", kind, False)
+        for name in names
+        for kind in ("plain", "checkpoint")
+        if name in ("ddp", "fsdp1_mlp_flat", "fsdp2_block", "zero3")
+    ]
+
+
+class TiledByHand(support.Gated):
+    rows = None
+
+    def forward(self, x):
+        if self.rows is None:
+            return super().forward(x)
+        return tilemlp.tiled(super().forward, x, self.parameters(), rows=self.rows)
+
+
+class Block(nn.Module):
+    def __init__(self, mlp):
+        super().__init__()
+        self.norm, self.mlp = nn.LayerNorm(HIDDEN), mlp
+
+    def forward(self, x):
+        return x + self.mlp(self.norm(x))
+
+
+class Model(nn.Module):
+    def __init__(self, case):
+        super().__init__()
+        mlps = [
+            TiledByHand() if case.path == "tiled" else support.block_for(case.path) for _ in "12"
+        ]
+        self.checkpoint = case.checkpoint
+        self.first = nn.Linear(HIDDEN, HIDDEN)
+        self.blocks = nn.ModuleList(Block(mlp) for mlp in ([mlps[0]] * 2 if case.shared else mlps))
+        self.last = nn.Linear(HIDDEN, HIDDEN)
+        if case.wrapper.endswith("flat"):  # a flat parameter is trained whole
+            self.requires_grad_()
+
+    def forward(self, x):
+        x = self.first(x)
+        for block in self.blocks:
+            if self.checkpoint == "plain":
+                x = block(x)
+            else:
+                x = checkpoint(block, x, use_reentrant=self.checkpoint == "reentrant")
+        return self.last(x).square().sum() / 1000
+
+
+class Summing(torch.optim.Optimizer):
+    """SGD, whose last step replaces each weight by the sum of its gradients.
+
+    So gradients can be read exactly, the same way however they are sharded.
+    """
+
+    def __init__(self, model):
+        super().__init__([p for p in model.parameters() if p.requires_grad], {"lr": 0.02})
+        self.sums, self.steps = {}, 0
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.steps += 1
+        for group in self.param_groups:
+            for param in filter(lambda p: p.grad is not None, group["params"]):
+                total = self.sums[param] = param.grad + self.sums.get(param, 0)
+                param.copy_(
+                    total if self.steps == len(SCHEDULE) else param - group["lr"] * param.grad
+                )
+
+
+def data(counts, rank):
+    generator = torch.Generator().manual_seed(counts[0] + rank)
+    return torch.randn(1, counts[rank], HIDDEN, generator=generator).to(DEVICE)
+
+
+def train_alone(model):
+    optimizer = Summing(model)
+    for micro_batches in SCHEDULE:
+        for counts, rank in itertools.product(micro_batches, range(RANKS)):
+            (model(data(counts, rank)) / RANKS).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return dict(model.named_parameters())
+
+
+def watch_weights(model, wrapper):
+    """The up weights as the first block's forward last saw them."""
+    seen, mlp = [], model.blocks[0].mlp
+    up = getattr(mlp.up, "base_layer", mlp.up)
+
+    def note(*_):
+        seen[:] = [vars(up).get("weight", up._parameters.get("weight"))]
+
+    (up if wrapper.shards_linears else mlp).register_forward_hook(note)
+    return seen
+
+
+def train(model, case, schedule, once_wrapped=lambda: None):
+    """Returns the wrapper, and for each micro-batch its collectives and whether weights were freed."""
+    wrapper = wrappers.ALL[case.wrapper]()
+    seen = watch_weights(model, wrapper)
+    wrapper.wrap(model, Summing)
+    once_wrapped()
+    counted, released = [], []
+    for micro_batches in schedule:
+        for counts in micro_batches:
+            wrappers.collectives.clear()
+            loss = wrapper.model(data(counts, dist.get_rank()))
+            released.append(seen[0].untyped_storage().nbytes() == 0)
+            # Takes the released memory, so that a pointer kept from forward would read NaN.
+            poison = [torch.full([n * HIDDEN * 160], torch.nan, device=DEVICE) for n in (1, 1, 3)]
+            wrapper.backward(loss, last=counts is micro_batches[-1])
+            counted.append(collections.Counter(wrappers.collectives))
+            del poison
+    return wrapper, counted, released
+
+
+def check(case):
+    torch.manual_seed(0)
+    model = Model(case).to(DEVICE)
+    alone, unpatched = copy.deepcopy(model), copy.deepcopy(model)
+    reports = []
+
+    def patch():
+        reports.append(tilemlp.patch(model, rows=ROWS, keep="100KB"))
+
+    if case.path == "tiled":
+        for block in model.blocks:
+            block.mlp.rows = ROWS
+    elif not case.late:
+        patch()
+    _generic._warned.clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        wrapper, counted, released = train(model, case, SCHEDULE, *[patch] * case.late)
+    actual = wrapper.full_parameters()
+    native = train(unpatched, case, [SCHEDULE[0][:1]])[1][0]
+
+    # No collective follows, so a rank that fails here leaves none waiting.
+    support.assert_same(actual, train_alone(alone))
+    for report in reports:
+        expected = "untiled" if wrapper.shards_linears else case.path
+        assert support.paths_taken(report) == {expected}, report
+    ours = [str(one.message) for one in caught if "tilemlp" in str(one.message)]
+    assert len(ours) == wrapper.shards_linears, ours
+    wrapper.check_released(released)
+    wrapper.check_collectives(counted, native, case)
+
+
+def main(folder, rank, family):
+    if DEVICE == "cuda":  # NCCL accepts two ranks on one card if they claim to be on two hosts
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        torch.cuda.set_device(0)
+    os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(RANKS))
+    os.environ.update(DS_ACCELERATOR=DEVICE, GLOO_SOCKET_IFNAME="lo")
+    wrappers.count_collectives()
+    dist.init_process_group(
+        "nccl" if DEVICE == "cuda" else "gloo",
+        init_method=f"file://{folder}/store",
+        timeout=datetime.timedelta(seconds=90),
+        rank=rank,
+        world_size=RANKS,
+    )
+    warnings.simplefilter("ignore")
+    verdicts = {}
+    for case in cases(family):
+        if os.environ.get("TILEMLP_TEST_CASES", "") not in str(case):
+            continue
+        print(f"{datetime.datetime.now():%X} {case}", flush=True)
+        try:
+            check(case)
+            verdicts[str(case)] = "passed"
+        except Exception:
+            verdicts[str(case)] = traceback.format_exc()
+        Path(folder, f"{rank}.json").write_text(json.dumps(verdicts))
+    dist.barrier()
+    os._exit(0)  # DeepSpeed sometimes aborts while the interpreter shuts down
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), tuple(sys.argv[3:]))

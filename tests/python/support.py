@@ -1,0 +1,105 @@
+"""Small models, and their comparison with an unpatched twin."""
+
+import copy
+import os
+
+import tilemlp
+import torch
+from tilemlp._kernels import Form, Layer
+from torch import nn
+
+DEVICE = os.environ.get("TILEMLP_TEST_DEVICE", "cpu")
+HIDDEN, UNITS = 64, 160
+CLAMPED = "function(gate, up) return silu(min(gate, 0.5)) * (up + 1) end"
+
+# Every bundle that the tests need. Each costs a compile, so tests share these.
+SHARED_LAYERS = [
+    Layer(Form(activation, layout, order, dtype), HIDDEN, UNITS, bias)
+    for activation, layout, order, dtype, bias in [
+        ("silu", "separate", "out_in", torch.float32, False),
+        ("silu", "separate", "out_in", torch.bfloat16, False),
+        ("silu", "separate", "out_in", torch.float16, False),
+        ("gelu_tanh", "separate", "out_in", torch.float32, False),
+        ("silu", "stacked", "out_in", torch.float32, False),
+        ("gelu_tanh", "ungated", "in_out", torch.float32, True),
+        ("gelu_tanh", "ungated", "out_in", torch.float32, True),
+        (CLAMPED, "separate", "out_in", torch.float32, False),
+    ]
+]
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Linear(HIDDEN, UNITS, bias=False)
+        self.up = nn.Linear(HIDDEN, UNITS, bias=False)
+        self.down = nn.Linear(UNITS, HIDDEN, bias=False)
+        self.act = nn.SiLU()
+
+    def forward(self, x):
+        return self.down(self.act(self.gate(x)) * self.up(x))
+
+
+def with_lora(model, targets=("gate", "up", "down"), **options):
+    """In place. B starts away from zero, or A would have no gradient."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    config = LoraConfig(r=4, target_modules=list(targets), init_lora_weights=False, **options)
+    return inject_adapter_in_model(config, model)
+
+
+def block_for(path):
+    """An MLP that takes that path."""
+    return with_lora(Gated()) if path == "generic" else Gated()
+
+
+def twins(model, **options):
+    """The model patched, an unpatched copy, and the report."""
+    model.to(DEVICE)
+    plain = copy.deepcopy(model)
+    return model, plain, tilemlp.patch(model, **options)
+
+
+def tokens(*shape, dtype=torch.float32):
+    return torch.randn(*shape, HIDDEN).to(DEVICE, dtype)
+
+
+def gradients(model):
+    found = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    model.zero_grad()
+    return found
+
+
+def step(model, x, forward=None, wants_dx=True):
+    """y and every gradient, for a dy that differs in every row and is the same at every call."""
+    x = x.detach().requires_grad_(wants_dx)
+    y = (model if forward is None else forward)(x)
+    dy = torch.randn(y.shape, generator=torch.Generator().manual_seed(1))
+    y.backward(dy.to(y))
+    return {"y": y.detach(), **({"dx": x.grad} if wants_dx else {}), **gradients(model)}
+
+
+def error(actual, expected):
+    actual, expected = actual.detach().double().cpu(), expected.detach().double().cpu()
+    return ((actual - expected).norm() / expected.norm().clamp(min=1e-30)).item()
+
+
+def assert_same(actual, expected, limit=1e-5):
+    assert actual.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert (actual[name].shape, actual[name].dtype) == (tensor.shape, tensor.dtype), name
+    errors = {name: error(actual[name], tensor) for name, tensor in expected.items()}
+    assert all(value <= limit for value in errors.values()), errors
+
+
+def assert_as_exact(actual, untiled, exact):
+    """For 16-bit results: the untiled layer's types, and about its error."""
+    assert actual.keys() == untiled.keys()
+    for name, tensor in untiled.items():
+        assert actual[name].dtype == tensor.dtype, name
+        ours, theirs = error(actual[name], exact[name]), error(tensor, exact[name])
+        assert ours <= 1.5 * theirs, f"{name}: {ours:.2e}, untiled {theirs:.2e}"
+
+
+def paths_taken(report):
+    return {path for calls in report.calls.values() for path, count in calls.items() if count}

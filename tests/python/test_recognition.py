@@ -1,0 +1,198 @@
+"""A look-alike never gets the wrong formula, and the report says what happened."""
+
+import types
+
+import pytest
+import support
+import tilemlp
+import torch
+from support import HIDDEN, UNITS, Gated, assert_same, step, tokens, twins
+from torch import nn
+from torch.nn import functional
+
+pytestmark = pytest.mark.host
+
+
+def variant(forward, **parts):
+    block = type("Variant", (Gated,), {"forward": forward})()
+    for name, part in parts.items():
+        setattr(block, name, part)
+    return block
+
+
+def value(m, x):
+    return m.act(m.gate(x)) * m.up(x)
+
+
+def clamp_in_fp16(m, x):
+    units = value(m, x)
+    return m.down(units.clamp(-6e4, 6e4) if units.dtype == torch.float16 else units)
+
+
+LOOK_ALIKES = {
+    "output multiplier": lambda: variant(lambda m, x: 1.0001 * m.down(value(m, x))),
+    "gate multiplier": lambda: variant(lambda m, x: m.down(m.act(0.9 * m.gate(x)) * m.up(x))),
+    "clamp": lambda: variant(lambda m, x: m.down(m.act(m.gate(x).clamp(max=7)) * m.up(x))),
+    "distant cap": lambda: variant(
+        lambda m, x: m.down(functional.hardtanh(value(m, x), -1e9, 1e9))
+    ),
+    "clamp in fp16": lambda: variant(clamp_in_fp16),
+    "norm": lambda: variant(lambda m, x: m.down(m.norm(value(m, x))), norm=nn.RMSNorm(UNITS)),
+    "bare norm": lambda: variant(lambda m, x: m.down(functional.rms_norm(value(m, x), [UNITS]))),
+    "scale of one": lambda: variant(
+        lambda m, x: m.scale * m.down(value(m, x)), scale=nn.Parameter(torch.ones(HIDDEN))
+    ),
+    "residual": lambda: variant(lambda m, x: x + m.down(value(m, x))),
+    "detached gate": lambda: variant(lambda m, x: m.down(m.act(m.gate(x.detach())) * m.up(x))),
+    "training only": lambda: variant(lambda m, x: m.down(value(m, x)) * (1 + m.training)),
+    "other activation": lambda: variant(Gated.forward, act=nn.Mish()),
+    "reads a weight": lambda: variant(lambda m, x: 2 * value(m, x) @ m.down.weight.T),
+}
+
+
+def remember(m, x):
+    m.last = value(m, x)
+    return m.down(m.last)
+
+
+def drop_path(m, x):
+    mask = torch.rand(len(x), 1, 1) > 0.01 if m.training else 1
+    return mask * m.down(value(m, x))
+
+
+NOT_TOKEN_WISE = {
+    "mean": ("other tokens", lambda m, x: m.down(value(m, x - x.mean(1, keepdim=True)))),
+    "shift": ("other tokens", lambda m, x: m.down(value(m, x + x.roll(1, -2)))),
+    "position": ("position", lambda m, x: m.down(value(m, x + torch.arange(x.shape[1])[:, None]))),
+    "drop path": ("other tokens", drop_path),
+    "state": ("stores something", remember),
+    "pair": ("one tensor", lambda m, x: (m.down(value(m, x)), None)),
+    "two inputs": ("did not run", lambda m, x, residual: residual + m.down(value(m, x))),
+}
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_a_look_alike_takes_the_generic_path(name):
+    model, plain, report = twins(LOOK_ALIKES[name](), rows=4)
+    assert report.generic == [""], report
+    x = 20 * tokens(2, 5)
+    assert_same(step(model, x), step(plain, x))
+    assert support.paths_taken(report) == {"generic"}
+
+
+@pytest.mark.parametrize("name", NOT_TOKEN_WISE)
+def test_what_cannot_be_tiled_is_left_alone(name):
+    reason, forward = NOT_TOKEN_WISE[name]
+    model = nn.Sequential(variant(forward))
+    with pytest.warns(UserWarning, match="changed nothing"):
+        report = tilemlp.patch(model)
+    assert reason in report.skipped["0"]
+    assert "forward" not in vars(model[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "formula"),
+    [
+        ("silu", "silu"),
+        ("gelu", "gelu"),
+        ("gelu_python", "gelu"),
+        ("gelu_new", "gelu_tanh"),
+        ("gelu_fast", "gelu_tanh"),
+        ("gelu_pytorch_tanh", "gelu_tanh"),
+        ("quick_gelu", "quick_gelu"),
+        ("relu", "relu"),
+        ("relu2", "relu2"),
+    ],
+)
+def test_activations_are_told_apart(name, formula):
+    from transformers.activations import ACT2FN
+
+    assert f" {formula}, gated" in str(tilemlp.patch(variant(Gated.forward, act=ACT2FN[name])))
+
+
+class UpBeforeGate(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.out, self.both = nn.Linear(UNITS, HIDDEN), nn.Linear(HIDDEN, 2 * UNITS)
+
+    def forward(self, x):
+        both = self.both(x)
+        return self.out(both[..., ::2] * functional.silu(both[..., 1::2]))
+
+
+def names_swapped():
+    return variant(lambda m, x: m.down(m.act(m.up(x)) * m.gate(x)))
+
+
+@pytest.mark.parametrize("build", [UpBeforeGate, names_swapped])
+def test_roles_come_from_the_forward_not_the_names(build):
+    model, plain, report = twins(build(), rows=4)
+    x = tokens(9)
+    assert_same(step(model, x), step(plain, x))
+    assert support.paths_taken(report) == {"generated"}
+
+
+def test_a_rare_functional_dropout_is_noticed():
+    block = variant(lambda m, x: m.down(functional.dropout(value(m, x), 1e-9, m.training)))
+    assert tilemlp.patch(block).generic == [""]
+
+
+def test_changes_after_patch_are_followed():
+    block = variant(lambda m, x: m.factor * m.down(value(m, x)), factor=1.0)
+    model, plain, report = twins(block, rows=4)
+    x = tokens(9)
+    for changes in ({}, {"factor": 2.0}, {"factor": 1.0}, {"act": nn.Mish()}):
+        for name, new in changes.items():
+            setattr(model, name, new)
+            setattr(plain, name, new)
+        assert_same(step(model, x), step(plain, x))
+    assert report.calls[""] == {"generated": 2, "generic": 2, "untiled": 0}
+
+
+def test_a_rebound_forward_is_the_one_that_counts():
+    block = Gated()
+    block.forward = rebound = types.MethodType(lambda m, x: 3 * m.down(value(m, x)), block)
+    model, plain, report = twins(block)
+    x = tokens(9)
+    assert_same(step(model, x), step(plain, x))
+    assert report.generic == [""]
+    tilemlp.unpatch(model)
+    assert model.forward == rebound
+
+
+def test_accelerates_hook_stays_in_front():
+    from accelerate.hooks import ModelHook, add_hook_to_module
+
+    class Doubling(ModelHook):
+        def post_forward(self, module, output):
+            return 2 * output
+
+    model, x = Gated(), tokens(9)
+    add_hook_to_module(model, Doubling())
+    expected = step(model, x)
+    report = tilemlp.patch(model)
+    assert_same(step(model, x), expected)
+    tilemlp.unpatch(model)
+    assert_same(step(model, x), expected)
+    assert report.calls[""]["generated"] == 1
+
+
+def test_no_mlp_is_said_so():
+    with pytest.warns(UserWarning, match="changed nothing in this Sequential"):
+        report = tilemlp.patch(nn.Sequential(nn.Linear(4, 4), nn.ReLU()))
+    assert (report.generated, report.generic) == ([], [])
+    assert "no MLP was patched" in str(report)
+
+
+def test_the_report_shows_a_patch_that_never_ran():
+    model = nn.ModuleList([Gated(), Gated(), Gated()])
+    report = tilemlp.patch(model)
+    model[2].forward = types.MethodType(Gated.forward, model[2])  # as Liger's patch does
+    for index in (0, 0, 2):
+        model[index](tokens(3))
+    assert str(report).splitlines() == [
+        "tilemlp: 3 generated, 0 generic, 0 skipped",
+        "  generated  0: silu, gated; calls: 2 generated",
+        "  generated  1: silu, gated; never ran",
+        "  generated  2: silu, gated; never ran; its forward has since been replaced",
+    ]

@@ -1,0 +1,185 @@
+"""DDP, FSDP1, FSDP2 and ZeRO-3 behind one interface, for sharded.py."""
+
+import collections
+import gc
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from support import DEVICE
+from torch import nn
+
+collectives = collections.Counter()
+
+
+def count_collectives():
+    """Before DeepSpeed is imported, which keeps what it finds."""
+    kinds = {
+        "all_gather": "gather",
+        "all_gather_into_tensor": "gather",
+        "reduce_scatter": "reduce",
+        "reduce_scatter_tensor": "reduce",
+        "all_reduce": "all-reduce",
+    }
+    for name, kind in kinds.items():
+
+        def counted(*args, kind=kind, real=getattr(dist, name), **kwargs):  # noqa: B008
+            collectives[kind] += 1
+            return real(*args, **kwargs)
+
+        setattr(dist, name, counted)
+
+
+def device():
+    return torch.device("cuda:0" if DEVICE == "cuda" else "cpu")
+
+
+def units(model, level):
+    """What to shard, innermost first. An MLP that two blocks share cannot belong to either."""
+    mlps = list(dict.fromkeys(block.mlp for block in model.blocks))
+    if level == "linear":
+        return [part for mlp in mlps for part in mlp.modules() if type(part) is nn.Linear]
+    if level == "mlp" or len(mlps) == 1:
+        return mlps
+    return [[b.norm, b.mlp] if level == "group" else b for b in model.blocks]
+
+
+class Wrapper:
+    shards_linears = False
+
+    def wrap(self, model, make_optimizer):
+        self.model = self.shard(model)
+        self.optimizer = make_optimizer(self.model)
+
+    def backward(self, loss, last):
+        loss.backward()
+        if last:
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+    def check_released(self, released):
+        assert all(released), released
+
+    def check_collectives(self, counted, native, case):
+        assert sum(native.values()) > 0
+        assert all(one == native for one in counted), (counted, native)
+
+
+class Ddp(Wrapper):
+    def shard(self, model):
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+        wrapped = nn.parallel.DistributedDataParallel(model)
+        wrapped.register_comm_hook(None, allreduce_hook)  # the same, where it can be counted
+        return wrapped
+
+    def check_released(self, released):
+        assert not any(released), released
+
+    def full_parameters(self):
+        return dict(self.model.module.named_parameters())
+
+
+class Fsdp(Wrapper):
+    def __init__(self, level, **options):
+        self.level, self.options, self.shards_linears = level, options, level == "linear"
+
+
+class Fsdp1(Fsdp):
+    def shard(self, model):
+        from torch.distributed.fsdp import FullyShardedDataParallel
+        from torch.distributed.fsdp.wrap import CustomPolicy
+
+        chosen = units(model, self.level)
+        options = {"device_id": device(), **self.options}
+        if model.blocks[0].mlp is model.blocks[1].mlp and not self.shards_linears:
+            # A policy would wrap it under only one of its two names.
+            shared = FullyShardedDataParallel(chosen[0], **options)
+            model.blocks[0].mlp = model.blocks[1].mlp = shared
+            return FullyShardedDataParallel(model, **options)
+        policy = CustomPolicy(lambda module: module in chosen)
+        return FullyShardedDataParallel(model, auto_wrap_policy=policy, **options)
+
+    def full_parameters(self):
+        with self.model.summon_full_params(self.model, writeback=False):
+            return {name: param.clone() for name, param in self.model.named_parameters()}
+
+
+class Fsdp2(Fsdp):
+    def shard(self, model):
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = dist.DeviceMesh.from_group(dist.group.WORLD, DEVICE)
+        for unit in [*units(model, self.level), model]:
+            fully_shard(unit, mesh=mesh)
+        return model
+
+    def full_parameters(self):
+        return {name: param.full_tensor() for name, param in self.model.named_parameters()}
+
+
+class Zero3(Wrapper):
+    def __init__(self, prefetch):
+        self.prefetch = prefetch
+
+    def wrap(self, model, make_optimizer):
+        import deepspeed
+
+        # Else it spends a minute compiling an all-reduce that training does not use.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        gc.freeze()  # it collects garbage again and again
+        zero = {
+            "stage": 3,
+            "stage3_param_persistence_threshold": 0,
+            "stage3_max_reuse_distance": 0,
+            "stage3_prefetch_bucket_size": self.prefetch,
+            "reduce_bucket_size": 1_000_000,
+        }
+        config = {
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_accumulation_steps": 2,
+            "gradient_clipping": 0,
+            "zero_allow_untested_optimizer": True,
+            "zero_optimization": zero,
+        }
+        optimizer = make_optimizer(model)
+        self.model = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+    def backward(self, loss, last):
+        self.model.backward(2 * loss)  # it averages over the micro-batches
+        self.model.step()
+
+    def check_released(self, released):
+        """Once it has seen a pass, prefetching has them back for backward before forward ends."""
+        assert all(released[:1] if self.prefetch else released), released
+
+    def full_parameters(self):
+        import deepspeed
+
+        params = dict(self.model.module.named_parameters())
+        with deepspeed.zero.GatheredParameters(list(params.values())):
+            return {name: param.clone() for name, param in params.items()}
+
+    def check_collectives(self, counted, native, case):
+        """Its gathers vary with prefetching, but must not grow with the tiles."""
+        first = counted[0]
+        assert first["reduce"] == native["reduce"] > 0, (first, native)
+        assert all(one["gather"] <= native["gather"] for one in counted), (counted, native)
+        forwards = 2 if case.checkpoint == "plain" else 4
+        agreements = 0 if case.path == "generated" else forwards
+        assert first["all-reduce"] == native["all-reduce"] + agreements, (first, native)
+
+
+ALL = {
+    "ddp": Ddp,
+    "fsdp1_block": partial(Fsdp1, "block", use_orig_params=True),
+    "fsdp1_mlp": partial(Fsdp1, "mlp", use_orig_params=True),
+    "fsdp1_mlp_flat": partial(Fsdp1, "mlp", use_orig_params=False),
+    "fsdp1_linear": partial(Fsdp1, "linear", use_orig_params=True),
+    "fsdp2_block": partial(Fsdp2, "block"),
+    "fsdp2_mlp": partial(Fsdp2, "mlp"),
+    "fsdp2_linear": partial(Fsdp2, "linear"),
+    "fsdp2_group": partial(Fsdp2, "group"),
+    "zero3": partial(Zero3, prefetch=0),
+    "zero3_prefetch": partial(Zero3, prefetch=20_000),
+}
