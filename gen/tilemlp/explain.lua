@@ -1,4 +1,5 @@
 -- A program in words, for `tilemlp explain` and for comments in a bundle.
+local kernel = require("tilemlp.kernel")
 local text = require("tilemlp.text")
 
 local explain = {}
@@ -81,6 +82,17 @@ function explain.program(program)
   end
   for i, name in ipairs({ "value", "gate_grad", "up_grad" }) do
     add("  %s = %s;", name, backward.results[i])
+  end
+  return table.concat(lines, "\n") .. "\n"
+end
+
+---@param spec tilemlp.Spec
+---@return string
+function explain.kernel(spec)
+  local lines, chosen = { "Fused kernels" }, kernel.choose(spec)
+  for _, name in ipairs(text.sorted_keys(chosen)) do
+    local origin = (spec.kernel or {})[name] and "from the spec" or "by default"
+    lines[#lines + 1] = ("  %-18s%d, %s"):format("kernel." .. name, chosen[name], origin)
   end
   return table.concat(lines, "\n") .. "\n"
 end

@@ -3,6 +3,7 @@ local explain = require("tilemlp.explain")
 local folder = require("tilemlp.cli.folder")
 local input = require("tilemlp.cli.input")
 local json = require("dkjson")
+local kernel = require("tilemlp.kernel")
 local schema = require("tilemlp.spec.schema")
 local sharding = require("tilemlp.sharding")
 local system = require("tilemlp.cli.system")
@@ -166,9 +167,10 @@ function commands.explain(arguments)
   local spec = input.spec(arguments)
   local program = tilemlp.program(spec)
   if not arguments.json then
-    io.write(write_spec(spec), "\n", explain.program(program))
+    io.write(write_spec(spec), "\n", explain.kernel(spec), "\n", explain.program(program))
     return
   end
+  spec.kernel = kernel.choose(spec)
   local document, order = {}, {}
   for _, key in ipairs(schema.keys) do
     document[key.name] = spec[key.name]

@@ -1,5 +1,6 @@
 -- What the templates' holes are filled with: a spec and its program, printed as C.
 local explain = require("tilemlp.explain")
+local kernel = require("tilemlp.kernel")
 local print_code = require("tilemlp.expression.print")
 local text = require("tilemlp.text")
 local write_spec = require("tilemlp.spec.write")
@@ -58,6 +59,7 @@ end
 ---@param program tilemlp.Program
 ---@return string[]
 local function macro_lines(spec, program)
+  local chosen = kernel.choose(spec)
   local macros = {
     { "NAME", '"' .. spec.name .. '"' },
     { "SYMBOL(suffix)", spec.name .. "_##suffix" },
@@ -78,6 +80,8 @@ local function macro_lines(spec, program)
     { "TIE_GATE", spec.ties.gate ~= nil },
     { "TIE_DOWN", spec.ties.down ~= nil },
     { "PAIRED", program.paired },
+    { "KERNEL_BAND", chosen.band },
+    { "KERNEL_WIDTH", chosen.width },
   }
   local lines = {}
   for i, macro in ipairs(macros) do

@@ -3,6 +3,7 @@
 -- A spec is a stored format. Keys and values may be added, but within one `format` none is removed
 -- and no default or meaning changes.
 local activations = require("tilemlp.expression.activations")
+local kernel = require("tilemlp.kernel")
 local sharding = require("tilemlp.sharding")
 local text = require("tilemlp.text")
 local trace = require("tilemlp.expression.trace")
@@ -23,6 +24,7 @@ local values = require("tilemlp.spec.values")
 ---@field output_scale number
 ---@field tile "auto"|{ budget?: integer, rows?: integer, count?: integer }
 ---@field keep "none"|"all"|integer
+---@field kernel? { band?: integer, width?: integer } as written; see kernel.choose
 ---@field sharding string
 ---@field formula tilemlp.Node the whole activation as written; derived, not a key
 
@@ -241,6 +243,14 @@ schema.keys = {
     show = function(keep)
       return type(keep) == "number" and values.show_bytes(math.floor(keep)) or keep
     end,
+  },
+  {
+    name = "kernel",
+    read = kernel.read,
+    fields = {
+      { name = "band", read = kernel.read_band },
+      { name = "width", read = kernel.read_width },
+    },
   },
   { name = "sharding", read = sharding.read, default = "none" },
   { name = "compute", read = read_fp8 },
