@@ -80,7 +80,7 @@ static double dot(const double *a, const double *b) {
     for (int lane = 0; lane < LANES; lane++) lanes[lane] += a[h + lane] * b[h + lane];
   }
   double total = 0;
-  for (int64_t h = whole; h < HIDDEN; h++) total += a[h] * b[h];
+  for (int lane = 0; lane < HIDDEN % LANES; lane++) total += a[whole + lane] * b[whole + lane];
   for (int lane = 0; lane < LANES; lane++) total += lanes[lane];
   return total;
 }
@@ -196,11 +196,11 @@ static reference *compute_reference(problem *inputs) {
   in_parallel(sum_over_units, exact, UNITS);
   in_parallel(sum_over_tokens, exact, inputs->tokens);
 
-  const random_tensor *down_bias = &inputs->params[TILEMLP_DOWN_BIAS];
   for (int64_t i = 0; i < exact->tokens.count; i++) {
     token_rows *results = &exact->token_results[i];
     for (int64_t h = 0; h < HIDDEN; h++) {
-      if (LAYER_BIAS) results->forward[h] += LAYER_OUTPUT_SCALE * value_at(down_bias, h);
+      const double bias = LAYER_BIAS ? value_at(&inputs->params[TILEMLP_DOWN_BIAS], h) : 0;
+      results->forward[h] += LAYER_OUTPUT_SCALE * bias;
       if (inputs->left_out[exact->tokens.indices[i]]) results->backward[h] = 0;
     }
   }

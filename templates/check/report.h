@@ -77,7 +77,8 @@ static void print_cost(const tilemlp_plan_info *plan, int64_t tokens, double sec
   const double product_rows =
       (3 * (projections + 1) * (double)tokens) + (projections * (double)(tokens - plan->kept_rows));
   print_label("time");
-  printf("%.2f ms, forward and backward; %.3g TFLOP/s\n", seconds * 1e3,
+  const int decimals = 2 + (seconds < 1e-2) + (seconds < 1e-3); /* `tilemlp tune` needs 4 digits */
+  printf("%.*f ms, forward and backward; %.3g TFLOP/s\n", decimals, seconds * 1e3,
          2 * product_rows * HIDDEN * UNITS / fmax(seconds, 1e-9) / 1e12);
 
   print_label("scratch");

@@ -5,8 +5,8 @@
 #include "check/report.h"
 
 static _Noreturn void refuse(const char *argument, const char *why) {
-  (void)fprintf(stderr, "check: %s: %s\nusage: check [--tokens N] [--path auto|fused|library]\n",
-                argument, why);
+  const char *usage = "check [--tokens N] [--path auto|fused|library] [--seconds S]";
+  (void)fprintf(stderr, "check: %s: %s\nusage: %s\n", argument, why, usage);
   exit(2);
 }
 
@@ -36,7 +36,17 @@ static tilemlp_path parse_path(const char *text) {
   refuse("--path", "expected auto, fused or library");
 }
 
-static tilemlp_plan_options parse_arguments(int argc, char **argv) {
+static double parse_seconds(const char *text) {
+  char *end = NULL;
+  const double seconds = strtod(text, &end);
+  if (*end || !(seconds > 0 && seconds <= 3600)) {
+    refuse("--seconds", "expected a number above 0, up to 3600");
+  }
+  return seconds;
+}
+
+/* `seconds` changes only if the arguments give it. It is NULL for a check that cannot take it. */
+static tilemlp_plan_options parse_arguments(int argc, char **argv, double *seconds) {
   tilemlp_plan_options options = TILEMLP_INIT(tilemlp_plan_options);
   options.tokens = default_tokens();
   for (int i = 1; i < argc; i += 2) {
@@ -45,6 +55,9 @@ static tilemlp_plan_options parse_arguments(int argc, char **argv) {
       options.tokens = parse_tokens(value);
     } else if (strcmp(argv[i], "--path") == 0) {
       options.path = parse_path(value);
+    } else if (strcmp(argv[i], "--seconds") == 0) {
+      if (!seconds) refuse("--seconds", "only the check of a single process takes it");
+      *seconds = parse_seconds(value);
     } else {
       refuse(argv[i], "unknown argument");
     }
