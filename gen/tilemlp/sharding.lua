@@ -34,13 +34,14 @@ function sharding.extend(spec, contents)
 
   holes.sharding, holes.communicator = spec.sharding, target.communicator
   holes.fsdp, holes.tensor = spec.sharding == "fsdp", spec.sharding == "tensor"
-  holes.ranks_sources, holes.ranks_sources_make = {}, {}
+  local sources, make_lines = {}, {}
   for _, path in ipairs(contents:matching("^runtime/ranks/.*%.cu?$")) do
     if not path:find(target.communicator, 1, true) then
-      table.insert(holes.ranks_sources, path)
-      table.insert(holes.ranks_sources_make, "ranks_sources += " .. path)
+      table.insert(sources, path)
+      table.insert(make_lines, "ranks_sources += " .. path)
     end
   end
+  holes.ranks_sources, holes.ranks_sources_make = sources, make_lines
 end
 
 --- The self-check that `tilemlp run` builds, as a path in the bundle.
