@@ -9,6 +9,7 @@ local kernel = {}
 ---@field width integer the item width of the products whose result is `hidden` columns wide
 
 local DEFAULT_BAND, MAX_BAND = 8, 64
+local OTHER_BANDS = { 4, 16 }
 
 -- The cycles that one step of an item's main loop takes on an H100, widest item first. They fall
 -- more slowly than the width, because shared memory bounds a narrow item.
@@ -61,6 +62,54 @@ end
 function kernel.choose(spec)
   local given = spec.kernel or {}
   return { band = given.band or DEFAULT_BAND, width = given.width or ranked_widths(spec.hidden)[1] }
+end
+
+---@param a tilemlp.Kernel
+---@param b tilemlp.Kernel
+---@return boolean
+function kernel.same(a, b)
+  return a.band == b.band and a.width == b.width
+end
+
+--- What is worth timing: the defaults, the spec's own choice, and the defaults with one change.
+---@param spec tilemlp.Spec
+---@return tilemlp.Kernel[]
+function kernel.candidates(spec)
+  local widths, candidates = ranked_widths(spec.hidden), {}
+  local function add(candidate)
+    for _, other in ipairs(candidates) do
+      if kernel.same(candidate, other) then
+        return
+      end
+    end
+    candidates[#candidates + 1] = candidate
+  end
+  add({ band = DEFAULT_BAND, width = widths[1] })
+  add(kernel.choose(spec))
+  for _, band in ipairs(OTHER_BANDS) do
+    add({ band = band, width = widths[1] })
+  end
+  -- Cycles leave out how items fill the last wave, so a close runner-up may yet win.
+  for _, width in ipairs({ widths[2], widths[3] }) do
+    if row_cycles(spec.hidden, width) <= 1.15 * row_cycles(spec.hidden, widths[1]) then
+      add({ band = DEFAULT_BAND, width = width })
+    end
+  end
+  return candidates
+end
+
+--- What keeps a spec off the fused path on any card; templates/cuda/device.cuh has the last word.
+---@param spec tilemlp.Spec
+---@return string?
+function kernel.why_not_fused(spec)
+  if spec.dtype == "fp32" then
+    return "its dtype is fp32; try --set dtype=bf16"
+  end
+  for _, size in ipairs({ "hidden", "intermediate" }) do
+    if spec[size] % 8 ~= 0 then
+      return "its " .. size .. " size is not a multiple of 8"
+    end
+  end
 end
 
 return kernel

@@ -1,6 +1,6 @@
 -- What each command does. A command returns if it worked, and calls system.fail if not.
+local build = require("tilemlp.cli.build")
 local explain = require("tilemlp.explain")
-local folder = require("tilemlp.cli.folder")
 local input = require("tilemlp.cli.input")
 local json = require("dkjson")
 local kernel = require("tilemlp.kernel")
@@ -9,6 +9,7 @@ local sharding = require("tilemlp.sharding")
 local system = require("tilemlp.cli.system")
 local text = require("tilemlp.text")
 local tilemlp = require("tilemlp")
+local tune = require("tilemlp.cli.tune")
 local write_spec = require("tilemlp.spec.write")
 
 ---@class tilemlp.Arguments
@@ -27,68 +28,15 @@ local write_spec = require("tilemlp.spec.write")
 ---@type table<string, fun(arguments: tilemlp.Arguments)>
 local commands = {}
 
----@return boolean
-local function has_nvcc()
-  local test = 'command -v "${NVCC:-nvcc}" || test -x "${CUDA_HOME:-/usr/local/cuda}/bin/nvcc"'
-  return (system.capture({ "sh", "-c", test }))
-end
-
---- An existing bundle keeps its target, so that remaking or checking it needs no GPU.
----@param arguments tilemlp.Arguments
----@return "cpu"|"cuda"
-local function choose_target(arguments)
-  local chosen = arguments.target or (arguments.output and folder.manifest(arguments.output).target)
-  if chosen then
-    return chosen
-  elseif os.getenv("CUDA_VISIBLE_DEVICES") == "" then
-    return "cpu"
-  end
-  local listed, devices = system.capture({ "nvidia-smi", "-L" })
-  return listed and devices:find("GPU %d") and has_nvcc() and "cuda" or "cpu"
-end
-
----@param spec tilemlp.Spec
----@param target "cpu"|"cuda"
----@param path string
----@param arguments tilemlp.Arguments
----@return tilemlp.Change[]
-local function plan_changes(spec, target, path, arguments)
-  local files = system.expect(tilemlp.generate(spec, target, system.read_sources(arguments.root)))
-  return folder.changes(path, files, target)
-end
-
---- Writes the bundle, unless that would lose someone's work.
----@param changes tilemlp.Change[]
----@param path string
----@param arguments tilemlp.Arguments
-local function write_bundle(changes, path, arguments)
-  local refusals = {}
-  for _, change in ipairs(changes) do
-    local file = path .. "/" .. change.file
-    if change.state == "foreign" then
-      refusals[#refusals + 1] = file .. ": tilemlp did not write it; move it, or choose another -o"
-    elseif change.state == "edited" and not arguments.force then
-      -- An edit to the bundle's own spec is not lost when that is the spec being compiled.
-      if not system.capture({ "test", file, "-ef", arguments.spec }) then
-        refusals[#refusals + 1] = file .. ": edited since it was generated; --force overwrites it"
-      end
-    end
-  end
-  if #refusals > 0 then
-    system.fail(table.concat(refusals, "\n") .. "\nNothing was written.")
-  end
-  folder.apply(path, changes)
-end
-
 function commands.generate(arguments)
   local spec = input.spec(arguments)
-  local target = choose_target(arguments)
+  local target = build.choose_target(arguments)
   local path = arguments.output or ("out/" .. spec.name .. "-" .. target)
-  local changes = plan_changes(spec, target, path, arguments)
+  local changes = build.changes(spec, target, path, arguments)
   if #changes == 0 then
     print(path .. " is up to date")
   elseif not arguments.check then
-    write_bundle(changes, path, arguments)
+    build.write(changes, path, arguments)
     print("wrote " .. spec.name .. " for " .. target .. " to " .. path)
   else
     local lines = { path .. " is stale:" }
@@ -101,14 +49,13 @@ end
 
 function commands.run(arguments)
   local spec = input.spec(arguments)
-  local target = choose_target(arguments)
-  if target == "cuda" and not has_nvcc() then
+  local target = build.choose_target(arguments)
+  if target == "cuda" and not build.has_nvcc() then
     system.fail("--target cuda needs nvcc: put it on PATH, or set CUDA_HOME")
   elseif target == "cpu" and arguments.path == "fused" then
     system.fail("--path fused needs --target cuda and a Hopper GPU")
   end
-  local path = arguments.output or system.must({ "mktemp", "-d", "-t", "tilemlp.XXXXXX" })
-  system.finally(function()
+  build.in_folder(arguments.output, function(path)
     local ranks = tonumber(arguments.ranks or "1") --[[@as integer]]
     local command = system.expect(sharding.check_command(spec, path, ranks))
     for _, option in ipairs({ "tokens", "path" }) do
@@ -117,18 +64,8 @@ function commands.run(arguments)
         table.insert(command, arguments[option])
       end
     end
-    write_bundle(plan_changes(spec, target, path, arguments), path, arguments)
-    -- A make that started us must not hand its own variables to the bundle's.
-    local built, log = system.capture({
-      "env",
-      "MAKEFLAGS=",
-      "make",
-      "-sj2",
-      "-C",
-      path,
-      "BUILD=build",
-      sharding.check_program(spec),
-    })
+    build.write(build.changes(spec, target, path, arguments), path, arguments)
+    local built, log = system.capture(build.make_command(path, sharding.check_program(spec)))
     if not built then
       local needs = target == "cuda" and "the CUDA toolkit" or "OpenBLAS (libopenblas-dev)"
       if spec.sharding ~= "none" then
@@ -138,11 +75,11 @@ function commands.run(arguments)
     elseif not system.run(command) then
       system.fail("The self-check of " .. spec.name .. " failed.")
     end
-  end, function()
-    if not arguments.output then
-      system.capture({ "rm", "-rf", "--", path })
-    end
   end)
+end
+
+function commands.tune(arguments)
+  tune(input.spec(arguments), arguments)
 end
 
 --- JSON with its keys in a fixed order, and numbers that read back exactly.

@@ -11,6 +11,7 @@ Examples:
    tilemlp run models/Llama-3.2-1B --tokens 512     likewise, a model's MLP
    tilemlp import models/Llama-3.2-1B > mlp.lua     start a spec from its config.json
    tilemlp explain mlp.lua --set tile.rows=512      show the spec and its program
+   tilemlp tune mlp.lua --tokens 16384              find its fastest kernels on this GPU
    tilemlp generate mlp.lua -o vendor/mlp           write a bundle; make -C vendor/mlp builds it
    tilemlp generate mlp.lua -o vendor/mlp --check   fail if that bundle is stale]]
 
@@ -69,13 +70,19 @@ local function new_parser()
       :count("*")
     return command
   end
+  local function add_output_options(command, help)
+    command:option("-o --output", help):argname("DIR"):convert(checked("-o", read_folder))
+    command:flag("--force", "Overwrite generated files that were edited since.")
+  end
   local function add_bundle_options(command, output_help)
-    command:option("-o --output", output_help):argname("DIR"):convert(checked("-o", read_folder))
+    add_output_options(command, output_help)
     command
       :option("--target", "Default: cuda where there is a GPU and nvcc, else cpu.")
       :argname("cpu|cuda")
       :convert(checked("--target", values.choice({ "cpu", "cuda" }, { gpu = "cuda" })))
-    command:flag("--force", "Overwrite generated files that were edited since.")
+  end
+  local function add_tokens_option(command, help)
+    command:option("--tokens", help):argname("N"):convert(checked("--tokens", values.count(2 ^ 40)))
   end
 
   local generate = add_command("generate", "Write a bundle: C or CUDA that builds without Lua.")
@@ -84,10 +91,7 @@ local function new_parser()
 
   local run = add_command("run", "Generate, build, check against float64, and time.")
   add_bundle_options(run, "Keep the bundle and its build here. Default: a temporary folder.")
-  run
-    :option("--tokens", "How many tokens. Default: what takes a few seconds.")
-    :argname("N")
-    :convert(checked("--tokens", values.count(2 ^ 40)))
+  add_tokens_option(run, "How many tokens. Default: what takes a few seconds.")
   run
     :option("--ranks", "How many processes, for a sharded spec.")
     :argname("N")
@@ -96,6 +100,10 @@ local function new_parser()
     :option("--path", "Force the fused kernels, or cuBLAS and CBLAS.")
     :argname("auto|fused|library")
     :convert(checked("--path", values.choice({ "auto", "fused", "library" })))
+
+  local tune = add_command("tune", "Time kernel configurations on this GPU, and name the best.")
+  add_output_options(tune, "Keep the candidates' bundles here. Default: a temporary folder.")
+  add_tokens_option(tune, "How many tokens a step has. Default: 32768.")
 
   local explain = add_command("explain", "Show the spec with its defaults, and its program.")
   explain:flag("--json", "Print JSON.")

@@ -38,16 +38,30 @@ function system.run(words)
   return status == true or status == 0
 end
 
+--- Runs commands side by side, and gathers all that each prints.
+---@param commands string[][]
+---@return { succeeded: boolean, output: string }[]
+function system.capture_all(commands)
+  local pipes, outcomes = {}, {}
+  for i, words in ipairs(commands) do
+    -- LuaJIT does not report a pipe's exit status, so the shell prints it.
+    pipes[i] = assert(io.popen(shell_line(words) .. ' 2>&1; printf "\\n%s" $?'))
+  end
+  for i, pipe in ipairs(pipes) do
+    local output, status = pipe:read("*a"):match("^(.*)\n(%d+)$")
+    pipe:close()
+    outcomes[i] = { succeeded = status == "0", output = (output or ""):gsub("\n$", "") }
+  end
+  return outcomes
+end
+
 --- Runs a command and gathers all that it prints.
 ---@param words string[]
 ---@return boolean succeeded
 ---@return string output
 function system.capture(words)
-  -- LuaJIT does not report a pipe's exit status, so the shell prints it.
-  local pipe = assert(io.popen(shell_line(words) .. ' 2>&1; printf "\\n%s" $?'))
-  local output, status = pipe:read("*a"):match("^(.*)\n(%d+)$")
-  pipe:close()
-  return status == "0", ((output or ""):gsub("\n$", ""))
+  local outcome = system.capture_all({ words })[1]
+  return outcome.succeeded, outcome.output
 end
 
 --- Runs a command that has to work, and gives its output.
