@@ -6,43 +6,81 @@
  * filled wave costs less than a full one. */
 static const double IDLE_COST = 0.7;
 
-/* Products that start together, and share the workers item by item. */
+/* Products that start together. Workers take their items longest first, each as it comes free. */
 typedef struct launch {
-  double busy;     /* seconds, if the items could be spread evenly */
-  double waves;    /* the longest that one product's whole waves take */
-  double shortest; /* the shortest item */
+  struct {
+    double items, seconds; /* how many, and how long each */
+  } products[TILEMLP_MAX_PRODUCTS];
+  int count;
   double bytes;
-  int products;
 } launch;
 
 static void add_product(launch *into, const tilemlp_plan *plan, int64_t m, int64_t n, int64_t k) {
   const tilemlp_machine *machine = tilemlp_plan_machine(plan);
   const int64_t across = tilemlp_ceil_div(n, machine->item_cols);
-  const int64_t items = tilemlp_ceil_div(m, machine->item_rows) * across;
-  const double workers = (double)machine->workers;
 
-  /* A product narrower than one item still pays for the item. */
-  const double cols = (double)tilemlp_max(n, machine->item_cols) / (double)across;
-  const double item = 2 * (double)machine->item_rows * cols * (double)k * workers / machine->flops;
-  const double waves = item * (double)tilemlp_ceil_div(items, machine->workers);
-  into->busy += item * (double)items / workers;
-  if (waves > into->waves) into->waves = waves;
-  if (into->products++ == 0 || item < into->shortest) into->shortest = item;
+  /* Items may be narrower to fit, but only a little. */
+  const int64_t cols = tilemlp_max(tilemlp_ceil_div(n, across), machine->item_cols * 7 / 8);
+  const double operations = 2 * (double)(machine->item_rows * cols) * (double)k;
+  const double seconds =
+      machine->item_seconds + (operations * (double)machine->workers / machine->flops);
+  int at = into->count++;
+  for (; at > 0 && into->products[at - 1].seconds < seconds; at--) {
+    into->products[at] = into->products[at - 1];
+  }
+  into->products[at].items = (double)(tilemlp_ceil_div(m, machine->item_rows) * across);
+  into->products[at].seconds = seconds;
 
   const double elements = ((double)(m + n) * (double)k) + ((double)m * (double)n);
   into->bytes += elements * (double)tilemlp_dtype_bytes(plan->context->layer->dtype);
 }
 
+/* Workers that come free at the same time. A product's last items split one such team in two. */
+typedef struct team {
+  double workers, free_at;
+} team;
+
+/* When the last item of a launch ends, and through `busy` when the average worker does. */
+static double makespan(const launch *from, double workers, double *busy) {
+  team teams[TILEMLP_MAX_PRODUCTS + 1] = {{workers, 0}};
+  int team_count = 1;
+  double end = 0;
+  *busy = 0;
+  for (int p = 0; p < from->count; p++) {
+    const double each = from->products[p].seconds;
+    double left = from->products[p].items;
+    *busy += left * each / workers;
+    while (left > 0) {
+      team *first = teams;
+      for (team *other = teams; other < teams + team_count; other++) {
+        if (other->free_at < first->free_at) first = other;
+      }
+      if (left < first->workers) {
+        teams[team_count++] = (team){first->workers - left, first->free_at};
+        first->workers = left;
+      }
+
+      /* A team may take at once the rounds that end well before the average worker does. */
+      const double ahead = (*busy - first->free_at) / each - 1;
+      const double most = left / first->workers;
+      const double rounds = (double)tilemlp_max(1, (int64_t)(ahead < most ? ahead : most));
+      left -= rounds * first->workers;
+      first->free_at += rounds * each;
+      if (first->free_at > end) end = first->free_at;
+    }
+  }
+  return end;
+}
+
 /* The time of what was added, which is then forgotten. */
 static double finish(launch *from, const tilemlp_plan *plan) {
   const tilemlp_machine *machine = tilemlp_plan_machine(plan);
-  if (from->products == 0) return 0;
-  const double mixed = from->products > 1 ? from->busy + (from->shortest / 2) : 0;
-  const double span = from->waves > mixed ? from->waves : mixed;
-  const double seconds = machine->launch_seconds + from->busy + (IDLE_COST * (span - from->busy)) +
-                         (from->bytes / machine->bytes_per_second);
+  if (from->count == 0) return 0;
+  double busy = 0;
+  const double end = makespan(from, (double)machine->workers, &busy);
+  const double moving = from->bytes / machine->bytes_per_second;
   *from = (launch){0};
-  return seconds;
+  return machine->launch_seconds + busy + (IDLE_COST * (end - busy)) + moving;
 }
 
 static double product_cost(const tilemlp_plan *plan, int64_t m, int64_t n, int64_t k) {
@@ -51,11 +89,11 @@ static double product_cost(const tilemlp_plan *plan, int64_t m, int64_t n, int64
   return finish(&alone, plan);
 }
 
-/* A library's pointwise pass over `buffers` buffers. */
+/* The activation's pass over `buffers` buffers, which the fused path does not make. */
 static double pointwise_cost(const tilemlp_plan *plan, int64_t rows, int64_t units, int buffers) {
   const tilemlp_machine *machine = tilemlp_plan_machine(plan);
   const int64_t bytes = buffers * rows * tilemlp_value_row_bytes(plan->context, units);
-  return machine->launch_seconds + ((double)bytes / machine->bytes_per_second);
+  return plan->fused ? 0 : machine->launch_seconds + ((double)bytes / machine->bytes_per_second);
 }
 
 static double forward_tile_cost(const tilemlp_plan *plan, int64_t rows) {
@@ -64,7 +102,7 @@ static double forward_tile_cost(const tilemlp_plan *plan, int64_t rows) {
   const int64_t units = context->intermediate;
   if (rows == 0) return 0;
   return product_cost(plan, rows, context->pre_per_unit * units, hidden) +
-         (plan->fused ? 0 : pointwise_cost(plan, rows, units, context->pre_per_unit + 1)) +
+         pointwise_cost(plan, rows, units, context->pre_per_unit + 1) +
          product_cost(plan, rows, hidden, units);
 }
 
@@ -74,15 +112,8 @@ static double hidden_cost(const tilemlp_plan *plan, int64_t rows, int64_t units)
   const int pre = plan->context->pre_per_unit;
   const double kept = (double)plan->kept_rows / (double)plan->options.tokens;
   if (!plan->needs_value && !plan->needs_pre_grad) return 0;
-
-  const double backproject = product_cost(plan, rows, units, hidden);
-  if (plan->fused) {
-    /* One kernel, whose items are half as wide and pass over hidden once per product. */
-    const double fused = product_cost(plan, rows, 2 * units, hidden * (pre + 1) / 2);
-    return (kept * backproject) + ((1 - kept) * fused);
-  }
-  return ((1 - kept) * product_cost(plan, rows, pre * units, hidden)) + backproject +
-         pointwise_cost(plan, rows, units, 2 * (pre + 1));
+  return ((1 - kept) * product_cost(plan, rows, pre * units, hidden)) +
+         product_cost(plan, rows, units, hidden) + pointwise_cost(plan, rows, units, 2 * (pre + 1));
 }
 
 static double backward_tile_cost(const tilemlp_plan *plan, int64_t rows, int64_t units) {
@@ -102,19 +133,21 @@ static double backward_tile_cost(const tilemlp_plan *plan, int64_t rows, int64_t
   return seconds + finish(&together, plan);
 }
 
-/* What summing a gradient in several steps moves, beyond writing it once per step. */
-static double sum_bytes(const tilemlp_plan *plan, const tilemlp_schedule *schedule,
-                        const tilemlp_step *step, int scratch_bytes) {
+/* What summing a gradient in several steps costs, beyond writing it once per step. */
+static double sum_cost(const tilemlp_plan *plan, const tilemlp_schedule *schedule,
+                       const tilemlp_step *step, int scratch_bytes) {
   const tilemlp_context *context = plan->context;
   const int64_t tokens = plan->options.tokens;
   const double elements =
       (double)tilemlp_extent(context->layer, step->out->rows, tokens, context->intermediate) *
       (double)tilemlp_extent(context->layer, step->out->cols, tokens, context->intermediate);
   const double steps = (double)tilemlp_contributions(plan, schedule, step);
-  if (scratch_bytes == 1) return elements * (steps - 1) * tilemlp_plan_machine(plan)->carry_bytes;
+  const tilemlp_machine *machine = tilemlp_plan_machine(plan);
+  const double bytes_each = scratch_bytes == 1 ? machine->carry_bytes : 6;
 
   /* An accumulator is also read out at the end, by a pass that nothing hides. */
-  return elements * (((steps - 1) * 6) + (scratch_bytes ? 24 : 0));
+  const double settling = scratch_bytes == 4 ? 8 / context->device.library.bytes_per_second : 0;
+  return elements * (((steps - 1) * bytes_each / machine->bytes_per_second) + settling);
 }
 
 const tilemlp_machine *tilemlp_plan_machine(const tilemlp_plan *plan) {
@@ -133,17 +166,20 @@ static double block_cost(const tilemlp_plan *plan, int64_t rows, int64_t units) 
          backward_tile_cost(plan, plan->options.tokens % rows, units);
 }
 
-double tilemlp_backward_cost(const tilemlp_plan *plan, const tilemlp_schedule *schedule,
-                             const tilemlp_layout *layout) {
-  const tilemlp_layer *layer = plan->context->layer;
+double tilemlp_backward_cost(const tilemlp_plan *plan, int64_t rows, int64_t block) {
   const int64_t units = plan->context->intermediate;
-  const int64_t whole_blocks = units / schedule->block;
-  double bytes = 0;
+  const int64_t whole_blocks = units / block;
+  return ((double)whole_blocks * block_cost(plan, rows, block)) +
+         block_cost(plan, rows, units % block);
+}
+
+double tilemlp_sums_cost(const tilemlp_plan *plan, const tilemlp_schedule *schedule,
+                         const tilemlp_layout *layout) {
+  const tilemlp_layer *layer = plan->context->layer;
+  double seconds = 0;
   for (int i = 0; i < layer->step_count; i++) {
     if (!tilemlp_wanted(plan, &layer->steps[i])) continue;
-    bytes += sum_bytes(plan, schedule, &layer->steps[i], layout->sums[i].bytes);
+    seconds += sum_cost(plan, schedule, &layer->steps[i], layout->sums[i].bytes);
   }
-  return ((double)whole_blocks * block_cost(plan, schedule->rows, schedule->block)) +
-         block_cost(plan, schedule->rows, units % schedule->block) +
-         (bytes / tilemlp_plan_machine(plan)->bytes_per_second);
+  return seconds;
 }

@@ -105,30 +105,29 @@ static bool is_worth_pricing(const tilemlp_plan *plan, const tilemlp_schedule *s
 
 enum { VARIANTS = 4 }; /* two loop orders by two kinds of sum */
 
-static int list_candidates(const tilemlp_plan *plan, const sizes *rows, const sizes *blocks,
-                           candidate *list) {
-  int count = 0;
-  for (int r = 0; r < rows->count; r++) {
-    const int64_t tile_rows = rows->values[r];
-    list[count] = (candidate){.bytes = tilemlp_forward_layout(plan, tile_rows).total_bytes,
-                              .seconds = tilemlp_forward_cost(plan, tile_rows),
-                              .forward = true,
+/* These append to `list`, and return its new length. */
+static int add_forward(const tilemlp_plan *plan, int64_t rows, candidate *list, int count) {
+  list[count] = (candidate){.bytes = tilemlp_forward_layout(plan, rows).total_bytes,
+                            .seconds = tilemlp_forward_cost(plan, rows),
+                            .forward = true,
+                            .order = count,
+                            .schedule = {.rows = rows}};
+  return count + 1;
+}
+
+static int add_backward(const tilemlp_plan *plan, int64_t rows, int64_t block, candidate *list,
+                        int count) {
+  const double seconds = tilemlp_backward_cost(plan, rows, block);
+  for (int i = 0; i < VARIANTS; i++) {
+    const tilemlp_schedule schedule = {rows, block, .blocks_outer = (i & 1) != 0,
+                                       .sum_bytes = i & 2 ? 4 : 1};
+    const tilemlp_layout layout = tilemlp_backward_layout(plan, &schedule);
+    if (!is_worth_pricing(plan, &schedule, &layout)) continue;
+    list[count] = (candidate){.bytes = layout.total_bytes,
+                              .seconds = seconds + tilemlp_sums_cost(plan, &schedule, &layout),
                               .order = count,
-                              .schedule = {.rows = tile_rows}};
+                              .schedule = schedule};
     count++;
-    for (int i = 0; i < blocks->count * VARIANTS; i++) {
-      const tilemlp_schedule schedule = {.rows = tile_rows,
-                                         .block = blocks->values[i / VARIANTS],
-                                         .blocks_outer = (i & 1) != 0,
-                                         .sum_bytes = i & 2 ? 4 : 1};
-      const tilemlp_layout layout = tilemlp_backward_layout(plan, &schedule);
-      if (!is_worth_pricing(plan, &schedule, &layout)) continue;
-      list[count] = (candidate){.bytes = layout.total_bytes,
-                                .seconds = tilemlp_backward_cost(plan, &schedule, &layout),
-                                .order = count,
-                                .schedule = schedule};
-      count++;
-    }
   }
   return count;
 }
@@ -177,7 +176,13 @@ tilemlp_status tilemlp_choose_tiles(tilemlp_plan *plan) {
   const sizes blocks = list_blocks(plan);
   candidate *list = malloc(sizeof *list * (size_t)(rows.count * (1 + (blocks.count * VARIANTS))));
   if (!list) return tilemlp_fail(TILEMLP_OUT_OF_MEMORY, "no host memory for planning");
-  const int count = list_candidates(plan, &rows, &blocks, list);
+  int count = 0;
+  for (int r = 0; r < rows.count; r++) {
+    count = add_forward(plan, rows.values[r], list, count);
+    for (int b = 0; b < blocks.count; b++) {
+      count = add_backward(plan, rows.values[r], blocks.values[b], list, count);
+    }
+  }
   qsort(list, (size_t)count, sizeof *list, by_bytes);
 
   const bool budgeted = plan->options.tile.kind == TILEMLP_TILE_BUDGET;

@@ -28,25 +28,33 @@ TILEMLP_INLINE float tilemlp_bits_float(uint32_t bits) {
   return value;
 }
 
-/* The bits of the power of two that one carry step is worth beside `rounded`. It stops shrinking
- * where fp16 turns subnormal, and for bf16 before the step itself would. */
-TILEMLP_INLINE uint32_t tilemlp_carry_step(float rounded, tilemlp_dtype dtype) {
-  const uint32_t fraction_bits = dtype == TILEMLP_FP16 ? 10 : 7;
-  const uint32_t least = (dtype == TILEMLP_FP16 ? 127U - 14U : 16U) << 23;
+/* The bits of the power of two that one step of an fp16 carry is worth beside `rounded`. It stops
+ * shrinking where fp16 turns subnormal. */
+TILEMLP_INLINE uint32_t tilemlp_fp16_carry_step(float rounded) {
+  const uint32_t least = (127U - 14U) << 23;
   const uint32_t exponent = tilemlp_float_bits(rounded) & 0x7f800000U;
-  return (exponent > least ? exponent : least) - ((fraction_bits + 8) << 23);
+  return (exponent > least ? exponent : least) - (18U << 23);
 }
 
-/* `rounded` is `sum` rounded to nearest in `dtype`. An infinity or NaN survives any carry. */
+/* `rounded` is `sum` rounded to nearest in `dtype`. An infinity or NaN in `sum` survives. */
 TILEMLP_INLINE int8_t tilemlp_carry_split(float sum, float rounded, tilemlp_dtype dtype) {
-  const float per_step = tilemlp_bits_float(0x7f000000U - tilemlp_carry_step(rounded, dtype));
+  if (dtype == TILEMLP_BF16) {
+    /* bf16 is the top half of fp32, so the carry is the second byte of the bits' difference. */
+    const int32_t lost = (int32_t)(tilemlp_float_bits(sum) - tilemlp_float_bits(rounded) + 0x80U);
+    return (int8_t)((uint32_t)(lost < 0x7fff ? lost : 0x7fff) >> 8);
+  }
+  const float per_step = tilemlp_bits_float(0x7f000000U - tilemlp_fp16_carry_step(rounded));
   const float steps = (sum - rounded) * per_step;
+
   /* Adding 1.5 * 2^23 leaves the nearest integer in the low bits. */
   return (int8_t)tilemlp_float_bits((steps < 127.0F ? steps : 127.0F) + 12582912.0F);
 }
 
 TILEMLP_INLINE float tilemlp_carry_join(float rounded, int8_t carry, tilemlp_dtype dtype) {
-  return rounded + ((float)carry * tilemlp_bits_float(tilemlp_carry_step(rounded, dtype)));
+  if (dtype == TILEMLP_BF16) {
+    return tilemlp_bits_float(tilemlp_float_bits(rounded) + (uint32_t)(carry * 256));
+  }
+  return rounded + ((float)carry * tilemlp_bits_float(tilemlp_fp16_carry_step(rounded)));
 }
 
 #endif

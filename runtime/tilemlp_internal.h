@@ -134,8 +134,11 @@ tilemlp_layout tilemlp_backward_layout(const tilemlp_plan *plan, const tilemlp_s
 
 const tilemlp_machine *tilemlp_plan_machine(const tilemlp_plan *plan);
 double tilemlp_forward_cost(const tilemlp_plan *plan, int64_t rows);
-double tilemlp_backward_cost(const tilemlp_plan *plan, const tilemlp_schedule *schedule,
-                             const tilemlp_layout *layout);
+double tilemlp_backward_cost(const tilemlp_plan *plan, int64_t rows, int64_t block);
+
+/* What backward's open sums add to that. */
+double tilemlp_sums_cost(const tilemlp_plan *plan, const tilemlp_schedule *schedule,
+                         const tilemlp_layout *layout);
 
 /* ---- schedule.c ---- */
 

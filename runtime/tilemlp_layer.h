@@ -125,7 +125,8 @@ typedef struct tilemlp_queue {
 
 /* What the planner knows of a path. Only ratios matter. */
 typedef struct tilemlp_machine {
-  double flops, bytes_per_second, launch_seconds;
+  double flops, bytes_per_second;
+  double launch_seconds, item_seconds; /* beyond their arithmetic */
   double carry_bytes; /* the cost of passing an element through a carry, as bytes moved */
   int64_t workers, item_rows, item_cols; /* a product is cut into items, run `workers` at a time */
   int64_t min_staging, max_staging;

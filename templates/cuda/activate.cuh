@@ -38,33 +38,29 @@ struct Pre {
     return LAYER_PAIRED ? at(m[0], row, (2 * unit) + (side * kChunk)) : at(m[side], row, unit);
   }
 
-  template <class Access> DEVICE void load(const tilemlp_matrix *m, int64_t row, int64_t unit) {
+  DEVICE void load(const tilemlp_matrix *m, int64_t row, int64_t unit) {
 #pragma unroll
     for (int side = 0; side < kSides; side++)
-      chunks[side] = Access::load(address(m, side, row, unit));
+      chunks[side] = load_unaligned(address(m, side, row, unit));
   }
 
-  template <class Access>
   DEVICE void store(const tilemlp_matrix *m, int64_t row, int64_t unit) const {
 #pragma unroll
     for (int side = 0; side < kSides; side++)
-      Access::store(address(m, side, row, unit), chunks[side]);
+      store_chunk(address(m, side, row, unit), chunks[side]);
   }
 };
 
-template <class Access>
-DEVICE void store_activation(const tilemlp_pointwise &to, int64_t row, int64_t unit,
-                             const Pre &pre) {
+DEVICE Chunk activate(const Pre &pre) {
   Chunk value;
 #pragma unroll
   for (int i = 0; i < kChunk; i += 2) {
     value.set_pair(i, activation(pre.gate(i), pre.up(i)),
                    activation(pre.gate(i + 1), pre.up(i + 1)));
   }
-  Access::store(at(to.value, row, unit), value);
+  return value;
 }
 
-template <class Access>
 DEVICE void store_activation_grad(const tilemlp_pointwise &to, int64_t row, int64_t unit,
                                   const Pre &pre, const Chunk &value_grad) {
   Chunk value;
@@ -82,8 +78,8 @@ DEVICE void store_activation_grad(const tilemlp_pointwise &to, int64_t row, int6
     value.set_pair(i, values[0], values[1]);
     pre_grad.set_pair(i, gate_grads, up_grads);
   }
-  if (to.value.data) Access::store(at(to.value, row, unit), value);
-  pre_grad.store<Access>(to.pre_grad, row, unit);
+  if (to.value.data) store_chunk(at(to.value, row, unit), value);
+  pre_grad.store(to.pre_grad, row, unit);
 }
 
 } // namespace

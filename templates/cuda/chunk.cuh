@@ -23,7 +23,7 @@ using Element = float;
 template <class To, class From> DEVICE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
-  memcpy(static_cast<void *>(&to), &from, sizeof to);
+  memcpy(static_cast<void *>(&to), static_cast<const void *>(&from), sizeof to);
   return to;
 }
 
@@ -72,36 +72,23 @@ struct alignas(16) Chunk {
 #endif
 };
 
-/* How chunks reach memory. The fused path's addresses are always 16-byte aligned. */
-struct Aligned {
-  static DEVICE Chunk load(const Element *from) { return *reinterpret_cast<const Chunk *>(from); }
-  static DEVICE void store(Element *to, const Chunk &chunk) {
-    *reinterpret_cast<Chunk *>(to) = chunk;
-  }
-};
+/* These two need 16-byte alignment, which the workspace and the fused path always have. */
+DEVICE Chunk load_chunk(const Element *from) {
+  return *reinterpret_cast<const Chunk *>(from);
+}
+DEVICE void store_chunk(Element *to, const Chunk &chunk) {
+  *reinterpret_cast<Chunk *>(to) = chunk;
+}
 
-struct Unaligned {
-  static DEVICE bool is_aligned(const Element *p) {
-    return reinterpret_cast<uintptr_t>(p) % 16 == 0;
-  }
-
-  /* Elements past `count` are not read, and come back as zeros. */
-  static DEVICE Chunk load(const Element *from, int64_t count = kChunk) {
-    if (count >= kChunk && is_aligned(from)) return Aligned::load(from);
-    Chunk chunk;
+/* Elements past `count` are not read, and come back as zeros. */
+DEVICE Chunk load_unaligned(const Element *from, int64_t count = kChunk) {
+  if (count >= kChunk && reinterpret_cast<uintptr_t>(from) % 16 == 0) return load_chunk(from);
+  Chunk chunk;
 #pragma unroll
-    for (int i = 0; i < kChunk; i += 2) {
-      chunk.set_pair(i, i < count ? float(from[i]) : 0.0F,
-                     i + 1 < count ? float(from[i + 1]) : 0.0F);
-    }
-    return chunk;
+  for (int i = 0; i < kChunk; i += 2) {
+    chunk.set_pair(i, i < count ? float(from[i]) : 0.0F, i + 1 < count ? float(from[i + 1]) : 0.0F);
   }
-
-  static DEVICE void store(Element *to, const Chunk &chunk) {
-    if (is_aligned(to)) return Aligned::store(to, chunk);
-#pragma unroll
-    for (int i = 0; i < kChunk; i++) to[i] = Element(chunk[i]);
-  }
-};
+  return chunk;
+}
 
 } // namespace

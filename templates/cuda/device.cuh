@@ -50,19 +50,21 @@ inline void describe_machines(const State &state, tilemlp_device *device) {
   const double flops_each = tensor_cores ? 5.6e12 / (LAYER_FP32 ? 2 : 1) : 0.4e12;
   tilemlp_machine &library = device->library;
   library.flops = flops_each * state.multiprocessors;
-  library.bytes_per_second = 5e12;
+  library.bytes_per_second = 3e12;
   library.launch_seconds = 6e-6;
-  library.carry_bytes = 40;
+  library.item_seconds = 1e-6;
+  library.carry_bytes = 12;
   library.workers = state.multiprocessors;
   library.item_rows = 128;
   library.item_cols = 256;
-  library.min_staging = 2 * kCublasLeast;
+  library.min_staging = 2 * kCublasBytes;
   library.max_staging = 128 << 20;
 
   /* The fused kernels hide their traffic, so a byte costs only the power that it draws. */
   tilemlp_machine &fused = device->fused = library;
-  fused.bytes_per_second = 10e12;
-  fused.carry_bytes = 5;
+  fused.bytes_per_second = 20e12;
+  fused.item_seconds = 2e-6;
+  fused.carry_bytes = 10;
   fused.max_staging = 4 << 20;
 }
 
@@ -75,8 +77,7 @@ inline const char *fill_state(State &state, const tilemlp_config *config, tileml
   if (major < 8) return "the card is older than sm_80";
   state.shares_card = config->multiprocessors > 0 && config->multiprocessors < available;
   state.multiprocessors = state.shares_card ? config->multiprocessors : available;
-  state.compute_type =
-      LAYER_FP32 && config->tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+  if (LAYER_FP32 && config->tf32) state.compute_type = CUBLAS_COMPUTE_32F_FAST_TF32;
 
   STEP(cublasCreate(&state.cublas));
   STEP(cublasSetMathMode(state.cublas, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
@@ -108,7 +109,11 @@ inline const char *begin(const tilemlp_queue *queue) {
   STEP(cudaGetDevice(&current));
   if (current != state.device)
     return "the current device is not the one that the context was made on";
-  if (!queue->fused) return why_failed(cublasSetStream(state.cublas, stream));
+  if (!queue->fused) {
+    STEP(cublasSetStream(state.cublas, stream));
+    if (!queue->staging) return nullptr; /* no tokens */
+    return why_failed(cublasSetWorkspace(state.cublas, queue->staging, kCublasBytes));
+  }
 
   /* The fused kernels' ticket counter; each of them leaves it at zero for the next. */
   return why_failed(cudaMemsetAsync(queue->staging, 0, sizeof(uint32_t), stream));
@@ -122,7 +127,7 @@ inline const char *multiply(const tilemlp_queue *queue, const tilemlp_product *p
   return multiply_by_library(queue, products, count);
 }
 
-constexpr tilemlp_target make_target() {
+constexpr tilemlp_target make_target() noexcept {
   tilemlp_target target{};
   target.name = "cuda";
   target.open = open_device;

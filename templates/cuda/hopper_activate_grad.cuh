@@ -81,7 +81,7 @@ template <bool kKept> struct ActivateGrad {
       fetch(consumer, slice + Fetched::kAhead);
       const Place here = corner.patch(slice);
       if (!here.inside(out.rows, out.units)) return;
-      store_activation_grad<Aligned>(out, here.row, here.col, pre, value_grad);
+      store_activation_grad(out, here.row, here.col, pre, value_grad);
     }
   };
 

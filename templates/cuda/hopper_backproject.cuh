@@ -42,9 +42,10 @@ struct Backprojection {
 };
 
 struct StoreValueGrad {
-  static DEVICE void store(const tilemlp_pointwise &out, const Place &here,
-                           const Chunk &value_grad) {
-    Aligned::store(at(out.value_grad, here.row, here.col), value_grad);
+  static DEVICE void store(Backprojection &factor, uint32_t scratch, const tilemlp_pointwise &out,
+                           const Place &here, bool inside) {
+    const Chunk value_grad = factor.take(scratch);
+    if (inside) store_chunk(at(out.value_grad, here.row, here.col), value_grad);
   }
 };
 

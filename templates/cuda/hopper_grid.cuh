@@ -9,10 +9,6 @@
 
 #include <algorithm>
 
-#ifndef LAYER_KERNEL_BAND
-#define LAYER_KERNEL_BAND 8
-#endif
-
 namespace {
 
 /* One block's share of a ticket. */
@@ -89,7 +85,8 @@ struct Mailbox {
       if (ticket < tiling.tickets()) {
         const Item first = tiling.item(product, ticket);
         send(0, first);
-        return send(1, tiling.partner(first));
+        send(1, tiling.partner(first));
+        return;
       }
       ticket -= tiling.tickets();
     }

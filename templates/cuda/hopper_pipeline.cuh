@@ -46,7 +46,7 @@ inline const char *map_operand(const tilemlp_queue *queue, const tilemlp_matrix 
   const cuuint32_t dense[] = {1, 1};
   const CUresult result = state_of(queue).encode_tensor_map(
       map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, m.data, extents, &stride, box, dense,
-      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_NONE,
       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? nullptr : "the driver refused a tensor map";
 }

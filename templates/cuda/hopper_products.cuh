@@ -5,17 +5,8 @@
 
 namespace {
 
-/* The item width that covers `hidden` columns most cheaply. Narrow items load more per product,
- * which counts as 32 more columns. */
-constexpr int best_item_cols(int hidden) {
-  int best = kItemCols;
-  for (const int cols : {224, 192, 128}) {
-    if (ceil_div(hidden, cols) * (cols + 32) < ceil_div(hidden, best) * (best + 32)) best = cols;
-  }
-  return best;
-}
-
-constexpr int kHiddenCols = best_item_cols(LAYER_HIDDEN);
+/* The width of the items of a result that is `hidden` wide. */
+constexpr int kHiddenCols = LAYER_KERNEL_WIDTH;
 
 template <bool kLeft, bool kRight, int kWidth> struct Kind {
   static constexpr bool kLeftKMajor = kLeft, kRightKMajor = kRight;
@@ -71,16 +62,18 @@ struct Products {
   }
 
   DEVICE void consume(Consumer &consumer, Mailbox &mailbox) const {
-    SumEpilogue epilogue{destinations};
+    SumEpilogue epilogue;
     while (const Item item = mailbox.receive()) {
       const int steps = operands[item.product].terms * operands[item.product].term_steps;
       with_kind(item, [&](auto kind) {
         using K = decltype(kind);
         Accumulators<K::kCols> sums;
         consumer.multiply<K::kLeftKMajor, K::kRightKMajor>(sums, steps, epilogue);
-        epilogue.hold(consumer, item, sums);
+        epilogue.hold(consumer, Cursor::of(destinations[item.product], Corner::of(consumer, item)),
+                      sums);
       });
     }
+    epilogue.prepare_drain();
     consumer.drain(epilogue);
   }
 
@@ -104,7 +97,7 @@ struct Products {
     const Tiling abreast = Tiling::of(out.rows, out.cols, cols, true);
     work.tilings[index] = abreast.tickets() < 0.95 * stacked.tickets() ? abreast : stacked;
     destinations[index] = {product.sum, static_cast<const Element *>(product.bias),
-                           product.bias_scale, 2 * cols / kPatchCols};
+                           product.bias_scale, cols};
     return nullptr;
   }
 };

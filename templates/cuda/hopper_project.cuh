@@ -106,11 +106,25 @@ struct Projection {
   }
 };
 
-/* G and U reach memory only if they are kept. */
+/* G and U reach memory only if they are kept. Otherwise the activation, which does not care where
+ * its units lie, comes first, and only its result is made into a chunk. */
 struct StoreActivation {
-  static DEVICE void store(const tilemlp_pointwise &out, const Place &here, const Pre &pre) {
-    if (out.pre[0].data) pre.store<Aligned>(out.pre, here.row, here.col);
-    store_activation<Aligned>(out, here.row, here.col, pre);
+  static DEVICE void store(Projection &factor, uint32_t scratch, const tilemlp_pointwise &out,
+                           const Place &here, bool inside) {
+    Chunk value;
+    if (LAYER_PAIRED || out.pre[0].data) {
+      const Pre pre = factor.take(scratch);
+      if (inside && out.pre[0].data) pre.store(out.pre, here.row, here.col);
+      value = activate(pre);
+    } else {
+      Pre fragments;
+#pragma unroll
+      for (int side = 0; side < kSides; side++) {
+        fragments.chunks[side] = bit_cast<Chunk>(factor.held[side].take());
+      }
+      value = to_chunk(scratch, bit_cast<uint4>(activate(fragments)));
+    }
+    if (inside) store_chunk(at(out.value, here.row, here.col), value);
   }
 };
 

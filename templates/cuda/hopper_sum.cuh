@@ -13,25 +13,73 @@ struct Destination {
   tilemlp_sum sum;
   const Element *bias;
   float bias_scale;
-  int patches; /* that an item's columns fill */
+  int item_cols;
+};
+
+/* One thread's chunks of an item in a Destination, worked out once so that slices stay short. */
+struct Cursor {
+  enum : uint32_t {
+    kFp32 = 1U << 16,
+    kAdd = 1U << 17,
+    kReadCarry = 1U << 18,
+    kWriteCarry = 1U << 19,
+    kBias = 1U << 20
+  };
+
+  uint32_t bits = 0; /* those above, and bit i if patch i is inside the result */
+  char *out = nullptr;
+  int8_t *carry = nullptr;
+  uint32_t out_down = 0, carry_down = 0; /* bytes from an upper patch to the lower */
+  const Element *bias = nullptr;
+  float bias_scale = 0;
+
+  static DEVICE Cursor of(const Destination &to, const Corner &corner) {
+    const tilemlp_sum &sum = to.sum;
+    const Place first = corner.patch(0);
+    const int rows_left = static_cast<int>(sum.out.rows) - first.row;
+    const int cols_left = max(0, min(static_cast<int>(sum.out.cols) - first.col, to.item_cols));
+    const uint32_t by_row = (rows_left > 0 ? 0x5555 : 0) | (rows_left > kPatchRows ? 0xaaaa : 0);
+    const uint32_t by_col = (1U << (2 * ceil_div(cols_left, kPatchCols))) - 1;
+    const int64_t size = sum.fp32 ? sizeof(float) : sizeof(Element);
+    return {(by_row & by_col) | (sum.fp32 ? kFp32 : 0) | (sum.add ? kAdd : 0) |
+                (sum.read_carry ? kReadCarry : 0) | (sum.write_carry ? kWriteCarry : 0) |
+                (to.bias ? kBias : 0),
+            static_cast<char *>(sum.out.data) + (((first.row * sum.out.stride) + first.col) * size),
+            sum.carry + (first.row * sum.carry_stride) + first.col,
+            static_cast<uint32_t>(kPatchRows * sum.out.stride * size),
+            static_cast<uint32_t>(kPatchRows * sum.carry_stride),
+            to.bias + first.col,
+            to.bias_scale};
+  }
+
+  DEVICE bool has(uint32_t bit) const { return bits & bit; }
+  DEVICE bool has_bias() const { return LAYER_BIAS && has(kBias); }
+  DEVICE bool adds_to_16_bits() const { return (bits & (kAdd | kFp32)) == kAdd; }
+
+  template <class T> DEVICE T *out_at(unsigned patch) const {
+    return reinterpret_cast<T *>(out + (patch % 2 * out_down)) + (patch / 2 * kPatchCols);
+  }
+
+  DEVICE uint2 *carry_at(unsigned patch) const {
+    return reinterpret_cast<uint2 *>(carry + (patch % 2 * carry_down) + (patch / 2 * kPatchCols));
+  }
 };
 
 struct SumEpilogue {
-  static constexpr int kSlices = 2 * kItemCols / kPatchCols, kUnroll = 2;
+  static constexpr int kSlices = 2 * kItemCols / kPatchCols, kUnroll = 4;
   static_assert(kSlices / 2 * kPatchBytes <= kWarpScratchBytes);
 
-  const Destination *destinations;
-  int product = 0;
-  Corner corner{};
+  Cursor to{};
   Held<kSlices> held{};
   Chunk next_bytes{}; /* of an upper patch and the one below it */
 
-  /* What the sum holds so far, on its way while the steps before a slice run. */
-  Chunk old{};
-  uint2 old_carry{};
+  /* What the sum holds so far, or else its bias: on their way while the steps before a slice run.
+   */
+  Chunk start{};
+  uint2 start_carry{};
 
   template <int kCount>
-  DEVICE void hold(const Consumer &consumer, const Item &item, const float (&sums)[kCount]) {
+  DEVICE void hold(const Consumer &consumer, const Cursor &cursor, const float (&sums)[kCount]) {
     const auto top_halves = ptx::pick_bytes<0x7632>;
     const auto bytes_of = [&](int group) {
       const auto two = [&](int i) { return ptx::pick_bytes<0x0051>(sums[i], sums[i + 1]); };
@@ -48,37 +96,35 @@ struct SumEpilogue {
                                 bytes_of(group + 3)));
     }
     __syncwarp();
-    product = item.product;
-    corner = Corner::of(consumer, item);
-  }
-
-  static DEVICE uint2 *carry_at(const tilemlp_sum &sum, const Place &here) {
-    return reinterpret_cast<uint2 *>(sum.carry + (here.row * sum.carry_stride) + here.col);
-  }
-
-  DEVICE bool exists(int slice, const Place &here) const {
-    const Destination &to = destinations[product];
-    return slice < to.patches && here.inside(to.sum.out.rows, to.sum.out.cols);
+    to = cursor;
   }
 
   DEVICE void prepare_slice(int slice) {
-    const tilemlp_sum &sum = destinations[product].sum;
-    const Place here = corner.patch(slice);
-    old = Chunk{};
-    old_carry = make_uint2(0, 0);
-    if (!sum.add || sum.fp32 || !exists(slice, here)) return;
-    old = Aligned::load(at(sum.out, here.row, here.col));
-    if (sum.read_carry) old_carry = *carry_at(sum, here);
+    start = Chunk{};
+    start_carry = make_uint2(0, 0);
+    if (!to.has(1U << slice)) return;
+    if (to.has_bias()) start = load_chunk(to.bias + (slice / 2 * kPatchCols));
+    if (to.adds_to_16_bits()) start = load_chunk(to.out_at<Element>(slice));
+    if (to.has(Cursor::kReadCarry)) start_carry = *to.carry_at(slice);
+  }
+
+  /* With no steps between the slices, each would wait for memory in turn. */
+  DEVICE void prepare_drain() const {
+#pragma unroll 2
+    for (int slice = 0; slice < kSlices; slice++) {
+      if (!to.has(1U << slice) || !to.adds_to_16_bits()) continue;
+      ptx::prefetch(to.out_at<Element>(slice));
+      if (to.has(Cursor::kReadCarry)) ptx::prefetch(to.carry_at(slice));
+    }
   }
 
   /* An element has one owner, so adding without waiting still gives the same bits every run. */
-  static DEVICE void store_fp32(const tilemlp_sum &sum, const Place &here,
-                                const float (&values)[kChunk]) {
-    float *out = at<float>(sum.out, here.row, here.col);
+  DEVICE void store_fp32(int slice, const float (&values)[kChunk]) const {
+    float *out = to.out_at<float>(slice);
 #pragma unroll
     for (int i = 0; i < kChunk; i += 4) {
       const float4 four = make_float4(values[i], values[i + 1], values[i + 2], values[i + 3]);
-      if (sum.add) {
+      if (to.has(Cursor::kAdd)) {
         ptx::add_to_global(out + i, four);
       } else {
         *reinterpret_cast<float4 *>(out + i) = four;
@@ -86,38 +132,37 @@ struct SumEpilogue {
     }
   }
 
-  DEVICE void store_16_bit(const tilemlp_sum &sum, const Place &here,
-                           float (&values)[kChunk]) const {
-    if (sum.add) {
+  DEVICE void store_16_bit(int slice, float (&values)[kChunk]) const {
+    if (to.has(Cursor::kAdd)) {
 #pragma unroll
       for (int i = 0; i < kChunk; i++) {
-        const uint32_t word = i < 4 ? old_carry.x : old_carry.y;
+        const uint32_t word = i < 4 ? start_carry.x : start_carry.y;
         const auto carry = static_cast<int8_t>(word >> (i % 4 * 8));
-        values[i] += tilemlp_carry_join(old[i], carry, LAYER_DTYPE);
+        values[i] += tilemlp_carry_join(start[i], carry, LAYER_DTYPE);
       }
     }
     Chunk rounded;
 #pragma unroll
     for (int i = 0; i < kChunk; i += 2) rounded.set_pair(i, values[i], values[i + 1]);
-    Aligned::store(at(sum.out, here.row, here.col), rounded);
-    if (!sum.write_carry) return;
+    store_chunk(to.out_at<Element>(slice), rounded);
+    if (!to.has(Cursor::kWriteCarry)) return;
 
-    const auto two = [&](int i) {
-      return __byte_perm(tilemlp_carry_split(values[i], rounded[i], LAYER_DTYPE),
-                         tilemlp_carry_split(values[i + 1], rounded[i + 1], LAYER_DTYPE), 0x0040);
+    const auto one = [&](int i) {
+      return static_cast<uint8_t>(tilemlp_carry_split(values[i], rounded[i], LAYER_DTYPE));
     };
-    *carry_at(sum, here) =
-        make_uint2(__byte_perm(two(0), two(2), 0x5410), __byte_perm(two(4), two(6), 0x5410));
+    const auto four = [&](int i) {
+      return __byte_perm(__byte_perm(one(i), one(i + 1), 0x40),
+                         __byte_perm(one(i + 2), one(i + 3), 0x40), 0x5410);
+    };
+    *to.carry_at(slice) = make_uint2(four(0), four(4));
   }
 
   DEVICE void run_slice(const Consumer &consumer, int slice) {
-    const Destination &to = destinations[product];
     const int lower = slice % 2;
     const uint32_t scratch = consumer.scratch() + (slice / 2 * kPatchBytes);
     if (!lower) next_bytes = bit_cast<Chunk>(read_swapped(scratch)); /* which frees that scratch */
     const Chunk top_halves = to_chunk(scratch, held.take());
-    const Place here = corner.patch(slice);
-    if (!exists(slice, here)) return;
+    if (!to.has(1U << slice)) return;
 
     /* Repeating the byte in the lowest place undoes the truncation's bias, on average. */
     float values[kChunk];
@@ -126,16 +171,12 @@ struct SumEpilogue {
       const uint32_t pick = (i % 2 ? 0x3200 : 0x1000) + (0x11 * (4 + (2 * lower) + (i % 2)));
       values[i] =
           __uint_as_float(__byte_perm(top_halves.words[i / 2], next_bytes.words[i / 2], pick));
+      if (to.has_bias()) values[i] += to.bias_scale * start[i];
     }
-    if (LAYER_BIAS && to.bias) {
-      const Chunk bias = Aligned::load(to.bias + here.col);
-#pragma unroll
-      for (int i = 0; i < kChunk; i++) values[i] += to.bias_scale * bias[i];
-    }
-    if (to.sum.fp32) {
-      store_fp32(to.sum, here, values);
+    if (to.has(Cursor::kFp32)) {
+      store_fp32(slice, values);
     } else {
-      store_16_bit(to.sum, here, values);
+      store_16_bit(slice, values);
     }
   }
 };

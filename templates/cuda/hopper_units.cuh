@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kHiddenSteps = padded_steps(ceil_div(LAYER_HIDDEN, kBox));
 
-/* Hands each chunk of the factor to Store::store. */
+/* Store::store takes one patch from the factor, and writes it if it is inside the result. */
 template <class Multiplied, class Store> struct MultiplyAndStore {
   using Factor = Multiplied;
 
@@ -25,9 +25,8 @@ template <class Multiplied, class Store> struct MultiplyAndStore {
     DEVICE void prepare_slice(int) const {}
 
     DEVICE void run_slice(const Consumer &consumer, int slice) {
-      const auto chunks = factor.take(consumer.scratch());
       const Place here = corner.patch(slice);
-      if (here.inside(out.rows, out.units)) Store::store(out, here, chunks);
+      Store::store(factor, consumer.scratch(), out, here, here.inside(out.rows, out.units));
     }
   };
 

@@ -19,7 +19,7 @@ struct State {
   int multiprocessors; /* that we may use */
   bool shares_card;    /* the caller reserved the others */
   cublasHandle_t cublas;
-  cublasComputeType_t compute_type;
+  cublasComputeType_t compute_type = CUBLAS_COMPUTE_32F;
   PFN_cuTensorMapEncodeTiled_v12000 encode_tensor_map;
 };
 

@@ -11,8 +11,9 @@ constexpr cudaDataType kCublasElement = LAYER_BF16   ? CUDA_R_16BF
                                         : LAYER_FP16 ? CUDA_R_16F
                                                      : CUDA_R_32F;
 
-/* With less workspace than this, cuBLAS may refuse a product. */
-constexpr int64_t kCublasLeast = 16 << 10;
+/* The least that cuBLAS asks for. With more it may split a product along its depth, and cuBLAS 13.0
+ * then loses the last token of some weight gradients: 264 x 328 over 4097 tokens, on an H200. */
+constexpr int64_t kCublasBytes = 16 << 10;
 
 template <class T>
 tilemlp_matrix part_of(const tilemlp_matrix &m, int64_t row, int64_t rows, int64_t col,
@@ -44,20 +45,15 @@ inline const char *add_terms(const tilemlp_queue *queue, const tilemlp_product &
 
 inline const char *multiply_directly(const tilemlp_queue *queue, const tilemlp_product &product) {
   const tilemlp_sum &sum = product.sum;
-  STEP(cublasSetWorkspace(state_of(queue).cublas, queue->staging, queue->staging_bytes));
-
   if (product.bias) STEP(merge(queue, sum, tilemlp_matrix{}, product.bias, product.bias_scale));
   return add_terms(queue, product, 0, 0, sum.out, sum.fp32, sum.add || product.bias);
 }
 
 /* cuBLAS knows no carry, and may round a product before it adds it to a 16-bit result. So such sums
- * pass through fp32 panels in the staging, after a quarter for cuBLAS itself. */
+ * pass through fp32 panels in the staging, after cuBLAS's own workspace. */
 inline const char *multiply_in_panels(const tilemlp_queue *queue, const tilemlp_product &product) {
   const tilemlp_matrix &out = product.sum.out;
-  const int64_t for_cublas = std::max(kCublasLeast, queue->staging_bytes / 1024 * 256);
-  STEP(cublasSetWorkspace(state_of(queue).cublas, queue->staging, for_cublas));
-
-  const int64_t room = (queue->staging_bytes - for_cublas) / int64_t{sizeof(float)};
+  const int64_t room = (queue->staging_bytes - kCublasBytes) / int64_t{sizeof(float)};
   const int64_t side = static_cast<int64_t>(std::sqrt(static_cast<double>(room)));
   const int64_t across = ceil_div(out.cols, 2 * side);
   const int64_t width = ceil_div<int64_t>(ceil_div(out.cols, across), kChunk) * kChunk;
@@ -65,7 +61,7 @@ inline const char *multiply_in_panels(const tilemlp_queue *queue, const tilemlp_
   const int64_t height = rows_that_fit - (rows_that_fit % (rows_that_fit < 256 ? kChunk : 128));
   for (int64_t row = 0; row < out.rows; row += height) {
     for (int64_t col = 0; col < out.cols; col += width) {
-      const tilemlp_matrix panel = {static_cast<char *>(queue->staging) + for_cublas,
+      const tilemlp_matrix panel = {static_cast<char *>(queue->staging) + kCublasBytes,
                                     std::min(height, out.rows - row),
                                     std::min(width, out.cols - col), width, false};
       tilemlp_sum sum = product.sum;

@@ -34,11 +34,11 @@ template <bool kBackward> __global__ void activate_kernel(const tilemlp_pointwis
   for_my_rows(p.rows, ceil_div<int64_t>(p.units, kChunk), [&](int64_t row, int64_t chunk) {
     const int64_t unit = chunk * kChunk;
     Pre pre;
-    pre.load<Unaligned>(p.pre, row, unit);
+    pre.load(p.pre, row, unit);
     if constexpr (kBackward) {
-      store_activation_grad<Aligned>(p, row, unit, pre, Aligned::load(at(p.value_grad, row, unit)));
+      store_activation_grad(p, row, unit, pre, load_chunk(at(p.value_grad, row, unit)));
     } else {
-      store_activation<Aligned>(p, row, unit, pre);
+      store_chunk(at(p.value, row, unit), activate(pre));
     }
   });
 }
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kStripChunks *kStripRows)
   float totals[kChunk] = {};
 #pragma unroll 4
   for (int64_t row = threadIdx.y; row < in.rows; row += kStripRows) {
-    const Chunk chunk = Unaligned::load(at(in, row, col), in.cols - col);
+    const Chunk chunk = load_unaligned(at(in, row, col), in.cols - col);
 #pragma unroll
     for (int i = 0; i < kChunk; i++) totals[i] += chunk[i];
   }
