@@ -1,0 +1,47 @@
+# Several ranks: their tests, the example trainer and a benchmark. docs/sharding.md has more.
+
+.PHONY: test-ranks test-gpu-ranks ranks-gpu-sources ranks-gpu-build bench-ranks lint-ranks-sources
+
+ranks_programs = $(MAKE) -f tests/ranks/programs.mk -j$(JOBS)
+ranks_bench = $(MAKE) -s -C bench/ranks -j$(JOBS)
+needs_mpi = command:mpirun=openmpi-bin command:mpicc=libopenmpi-dev
+
+NEEDS_test += $(needs_mpi)
+NEEDS_test-gpu += $(needs_mpi)
+NEEDS_lint += $(needs_mpi)
+NEEDS_test-ranks = header:cmocka.h=libcmocka-dev $(needs_mpi)
+
+test: test-ranks
+test-gpu: test-gpu-ranks
+test-gpu-sources: ranks-gpu-sources
+lint: lint-ranks-sources
+
+test-ranks:
+	@$(ranks_programs) FLAVOR=cpu build example
+	@$(ranks_programs) FLAVOR=cpu -j1 --keep-going RANKS="2 3 4 8" run run-death run-example run-checks
+	@$(ranks_programs) FLAVOR=sanitize RANKS=4 run
+
+# RANKS may be a list, as in RANKS="2 4 8".
+test-gpu-ranks:
+	@$(need_gpu)
+	@$(ranks_programs) FLAVOR=gpu build example
+	@$(ranks_programs) FLAVOR=gpu -j1 --keep-going RANKS="$(RANKS)" run run-example
+
+bench-ranks:
+	@$(need_gpu)
+	@$(ranks_bench) run
+
+# All that the GPU's side needs Lua for, and all that it can build before it has a GPU.
+ranks-gpu-sources:
+	@$(ranks_programs) FLAVOR=gpu generate
+	@$(ranks_bench) generate >/dev/null
+
+ranks-gpu-build:
+	@$(ranks_bench) build & $(ranks_programs) FLAVOR=gpu build example; built=$$?; wait $$! && exit $$built
+
+# clang-tidy reads the tests and the example against their bundles.
+TIDY_FLAGS += $(patsubst -I%,-isystem%,$(filter -I%,$(shell mpicc -show 2>/dev/null))) \
+  $(patsubst %,-isystemout/test-ranks-cpu/%,plain stacked paired alternate_rows tied narrow wide example)
+
+lint-ranks-sources:
+	@$(ranks_programs) FLAVOR=cpu generate

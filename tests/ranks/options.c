@@ -1,0 +1,110 @@
+/* What a caller can choose, under each backend. */
+#include "ranks/suites.h"
+
+#include "support/device.h"
+
+static bool is_sampled(int which) {
+  return !everyone.slow || which == FSDP || which == TENSOR;
+}
+
+static void train_narrow(backend which, bool narrow_sums) {
+  set_scene("%s, sums in %s", backend_name(which), narrow_sums ? "bf16" : "fp32");
+  model *m = chain_of(NARROW, 1);
+  tilemlp_ranks_config config = config_for(which);
+  config.grads_in_weights_type = config.partial_sums_in_weights_type = narrow_sums;
+  config.mean = true;
+  require_ok("start", model_start(m, config));
+
+  /* Rounding a gradient once per tile would show with this many. */
+  static int64_t tokens[MAX_RANKS];
+  for (int rank = 0; rank < MAX_RANKS; rank++) tokens[rank] = everyone.slow ? 40 + rank : 400;
+  tilemlp_batch_options options = in_tiles(TILEMLP_TILE_COUNT, everyone.slow ? 3 : 400);
+  options.accumulate = true;
+  micro_batch *batch = forward(m, tokens, options);
+  EXPECT((batch->own.info.path == TILEMLP_PATH_FUSED) == device_is_hopper());
+  backward(batch, false);
+  train(m, tokens_for(UNEVEN), in_tiles(TILEMLP_TILE_AUTO, 0));
+
+  for (int i = 0; i < everyone.recorded_count; i++) {
+    const tilemlp_collective *sent = &everyone.recorded[i];
+    if (sent->kind == TILEMLP_ALL_GATHER) continue;
+    EXPECT(sent->dtype == (narrow_sums ? TILEMLP_BF16 : TILEMLP_FP32));
+  }
+  model_destroy(m);
+}
+
+void narrow_types(void) {
+  for (int which = 0; which < everyone.backends; which++) {
+    if (is_sampled(which)) train_narrow(which, true);
+    if (!everyone.slow) train_narrow(which, false);
+  }
+}
+
+/* The workspace and exchange that tiles of `rows` take. */
+static int64_t scratch_for(backend which, const int64_t *tokens, int64_t rows) {
+  model *m = chain_of(STACKED, 1);
+  require_ok("start", model_start(m, config_for(which)));
+  tilemlp_batch_options options = in_tiles(TILEMLP_TILE_ROWS, rows);
+  options.tokens = tokens[0];
+  tilemlp_batch *batch = NULL;
+  tilemlp_batch_info info = TILEMLP_INIT(tilemlp_batch_info);
+  require_ok("agree", tilemlp_ranks_agree(m->ranks, &options, &batch));
+  require_ok("describe", tilemlp_batch_describe(batch, &info));
+  require_ok("finish", tilemlp_ranks_finish(batch));
+  const int64_t bytes = info.workspace_bytes + describe_ranks(m).exchange_bytes;
+  model_destroy(m);
+  return bytes;
+}
+
+void budgets_and_keep(void) {
+  static const int64_t keeps[] = {4000, TILEMLP_KEEP_ALL, TILEMLP_KEEP_NONE};
+  static int64_t tokens[MAX_RANKS];
+  for (int rank = 0; rank < MAX_RANKS; rank++) tokens[rank] = 48;
+  for (int which = 0; which < everyone.backends; which++) {
+    if (!is_sampled(which)) continue;
+    const int64_t tight = scratch_for(which, tokens, 24);
+    for (int i = 0; i < (everyone.slow ? 1 : 3); i++) {
+      set_scene("%s, keeping %lld", backend_name(which), (long long)keeps[i]);
+      model *m = chain_of(STACKED, everyone.slow ? 1 : 2);
+      require_ok("start", model_start(m, config_for(which)));
+      const int64_t budget = everyone.rank == 1 ? tight : 100 * tight;
+      tilemlp_batch_options options = in_tiles(TILEMLP_TILE_BUDGET, budget);
+      options.keep = keeps[i];
+      micro_batch *batch = forward(m, tokens, options);
+      const tilemlp_batch_info info = batch->own.info;
+      EXPECT(info.workspace_bytes + describe_ranks(m).exchange_bytes <= budget);
+      EXPECT(keeps[i] < 0 ? info.saved_bytes == 0 : info.saved_bytes > 0);
+      EXPECT(keeps[i] < 0 || info.saved_bytes <= keeps[i]);
+      if (which == TENSOR) EXPECT(least_of_all(info.tiles) > 1);
+      backward(batch, false);
+      optimize(m);
+      model_destroy(m);
+    }
+  }
+}
+
+static int reductions(void) {
+  int count = 0;
+  for (int i = 0; i < everyone.recorded_count; i++) {
+    count += everyone.recorded[i].kind != TILEMLP_ALL_GATHER;
+  }
+  return count;
+}
+
+void frozen_weights_and_two_specs(void) {
+  for (int which = 0; which < everyone.backends; which++) {
+    if (!is_sampled(which)) continue;
+    set_scene("%s", backend_name(which));
+    model *m = chain_of(PLAIN, 1);
+    m->blocks[0].no_dx = true;
+    m->blocks[0].params[TILEMLP_UP]->frozen = true;
+    add_operation(m, (operation){MLP, .mlp = add_block(m, ALTERNATE_ROWS, 0)});
+    m->blocks[1].params[TILEMLP_GATE_UP]->frozen = m->blocks[1].params[TILEMLP_DOWN]->frozen = true;
+    require_ok("start", model_start(m, config_for(which)));
+    train(m, tokens_for(UNEVEN), in_tiles(TILEMLP_TILE_COUNT, 2));
+
+    /* Two gradients; or in each of two tiles, two y and one dx. */
+    if (which < TENSOR_FSDP) EXPECT(reductions() == (which < TENSOR ? 2 : 6));
+    model_destroy(m);
+  }
+}

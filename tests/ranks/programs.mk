@@ -1,0 +1,107 @@
+# Builds and runs the tests of several ranks. mk/ranks.mk calls it from the repository's root, with
+# FLAVOR as cpu, sanitize or gpu. With GENERATED=1 it takes the bundles under out/ as they are.
+
+FLAVOR ?= cpu
+RANKS ?= 2
+SUITES ?=
+CMOCKA_CFLAGS ?=
+CMOCKA_LIBS ?= -lcmocka
+NCCL_LIBS ?= -lnccl
+MPIRUN ?= mpirun --oversubscribe --allow-run-as-root --bind-to none
+export OPENBLAS_NUM_THREADS = 1
+
+# Changes to spec.lua, in the order of layers.h.
+layers := plain stacked paired alternate_rows tied narrow wide
+set_stacked := layout=stacked weight_order=in_out bias=true output_scale=0.7 sharding=tensor
+set_paired := layout=interleaved bias=true activation=gelu sharding=ddp
+set_alternate_rows := layout=interleaved intermediate=77
+set_tied := ties.gate=up ties.down=up bias=true
+set_narrow := dtype=bf16 hidden=64 intermediate=200 bias=true
+set_wide := hidden=512
+
+target := $(if $(filter gpu,$(FLAVOR)),cuda,cpu)
+bundles := out/test-ranks-$(if $(filter gpu,$(FLAVOR)),gpu,cpu)
+build := build/test-ranks/$(FLAVOR)
+first := $(bundles)/plain
+
+flags := -Wall -Wextra $(if $(filter gpu,$(FLAVOR)),,-Werror) -O2
+ifeq ($(FLAVOR),sanitize)
+flags += -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
+export ASAN_OPTIONS = detect_leaks=0
+endif
+
+includes := -Itests -I$(first)/runtime $(layers:%=-I$(bundles)/%) $(CMOCKA_CFLAGS)
+ifeq ($(target),cuda)
+CUDA_ARCH ?= $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+  | sed -n '1{s/\.//; s/^90$$/90a/; /^[0-9]/p}')
+export CUDA_ARCH
+includes += -DTILEMLP_CUDA -isystem $(CUDA_HOME)/include $(NCCL_CFLAGS)
+libraries := -L$(CUDA_HOME)/lib64 -Wl,-rpath,$(CUDA_HOME)/lib64 $(NCCL_LIBS) -lcublas -lcudart -lstdc++
+else
+libraries := $(shell pkg-config --libs openblas 2>/dev/null || echo -lopenblas)
+endif
+
+sources := $(wildcard tests/ranks/*.c) $(addprefix tests/support/,numbers.c report.c device_$(target).c)
+objects := $(sources:%.c=$(build)/%.o)
+runtime := $(build)/runtime/libtilemlp_ranks.a $(build)/runtime/libtilemlp.a
+example := $(MAKE) -C examples TARGET=$(target) BUNDLE=../$(bundles)/example
+trainer := $(bundles)/example/build/trainer
+
+.PHONY: generate build run run-death example run-example run-checks always
+.SECONDARY:
+.DELETE_ON_ERROR:
+MAKEFLAGS += --silent --no-print-directory --no-builtin-rules
+
+generate: $(layers:%=$(bundles)/%/Makefile)
+	$(example) bundle >/dev/null
+
+build: $(build)/program
+
+# With 8 ranks taking turns on one GPU, only the golden tests finish in reasonable time.
+crowded = $(and $(filter gpu,$(FLAVOR)),$(shell [ $(1) -gt $$((4 * $$(nvidia-smi -L | wc -l))) ] && echo yes))
+
+run: $(build)/program
+	status=0; $(foreach n,$(RANKS),scripts/run-cmocka "$(FLAVOR) $(n) ranks" $(build)/$(n).log \
+	  $(MPIRUN) -n $(n) $< $(or $(SUITES),$(if $(call crowded,$(n)),golden)) || status=1;) exit $$status
+
+# The job has to end by itself, and as a failure.
+run-death: $(build)/program
+	timeout 60 $(MPIRUN) -n 3 $< --die >$(build)/death.log 2>&1; status=$$?; \
+	if [ $$status != 0 ] && [ $$status != 124 ] && grep -q 'dies here' $(build)/death.log; \
+	then echo "ok   a rank dies"; else echo "FAIL a rank dies: status $$status"; exit 1; fi
+
+example:
+	+$(example) CFLAGS="$(flags)"
+
+run-example: example
+	tests/ranks/check-example $(trainer) $(if $(filter gpu,$(FLAVOR)),20,50) $(MPIRUN)
+
+# What each value of the `sharding` key emits, through the command that a user would try first.
+run-checks:
+	for sharding in ddp fsdp tensor; do \
+	  bin/tilemlp run tests/specs/stacked_fp16.lua --set sharding=$$sharding --ranks 3 --tokens 100 \
+	    --target $(target) -o $(bundles)/run >$(build)/run.log 2>&1 && \
+	  grep -q "$$sharding over 3 ranks" $(build)/run.log || { cat $(build)/run.log; exit 1; }; \
+	done; echo "ok   tilemlp run --ranks 3"
+
+ifndef GENERATED
+$(bundles)/%/Makefile: always
+	bin/tilemlp generate tests/ranks/spec.lua $(addprefix --set ,name=$* $(set_$*)) \
+	  --target $(target) -o $(@D) >/dev/null
+endif
+
+build_in = $(MAKE) -C $(1) BUILD=$(abspath $(dir $(2))) CFLAGS="$(flags)" $(abspath $(2))
+
+$(build)/runtime/%.a: $(first)/Makefile always
+	+$(call build_in,$(first),$@)
+
+$(build)/layers/lib%.a: $(bundles)/%/Makefile always
+	+$(call build_in,$(<D),$@)
+
+$(build)/program: $(objects) $(layers:%=$(build)/layers/lib%.a) $(runtime)
+	mpicc $(flags) -o $@ $^ $(CMOCKA_LIBS) $(libraries) -pthread -lm
+
+$(objects): $(build)/%.o: %.c $(wildcard tests/ranks/*.h runtime/ranks/tilemlp*.h templates/ranks/*) \
+  | $(layers:%=$(bundles)/%/Makefile)
+	mkdir -p $(@D)
+	mpicc -std=c11 $(flags) $(includes) -c -o $@ $<

@@ -1,0 +1,37 @@
+/* Every rank runs every test, in this order. */
+#ifndef TESTS_RANKS_SUITES_H
+#define TESTS_RANKS_SUITES_H
+
+#include "ranks/model.h"
+
+#define RANKS_TESTS(TEST)                                                                          \
+  TEST(golden, backends_match_one_process)                                                         \
+  TEST(golden, micro_batches_and_optimizer_steps)                                                  \
+  TEST(options, narrow_types)                                                                      \
+  TEST(options, budgets_and_keep)                                                                  \
+  TEST(options, frozen_weights_and_two_specs)                                                      \
+  TEST(cases, tile_counts_agree)                                                                   \
+  TEST(cases, tiles_mismatch_without_agreement)                                                    \
+  TEST(cases, exact_collectives_for_any_tiles)                                                     \
+  TEST(cases, weights_outlive_their_backward)                                                      \
+  TEST(cases, reused_module_in_a_group)                                                            \
+  TEST(cases, a_tie_is_one_parameter)                                                              \
+  TEST(property, random_models)                                                                    \
+  TEST(failures, ranks_that_differ)                                                                \
+  TEST(failures, one_bad_rank)                                                                     \
+  TEST(failures, calls_out_of_order)                                                               \
+  TEST(failures, overlaps_are_refused)                                                             \
+  TEST(failures, a_rank_never_arrives) /* last: it ends the communicators */
+
+#define DECLARE(suite, name) void name(void);
+RANKS_TESTS(DECLARE)
+#undef DECLARE
+
+/* Ends the last rank in mid-step, and never returns. */
+void a_rank_dies(void);
+
+/* Token counts for forward(). */
+typedef enum spread { EVEN, UNEVEN, SOME_EMPTY, ALL_EMPTY, SPREADS } spread;
+const int64_t *tokens_for(spread how);
+
+#endif
