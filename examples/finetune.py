@@ -53,10 +53,11 @@ def main() -> None:
             report_to=[],
         )
         dataset = [{"input_ids": part, "labels": part} for part in sequences]
-        trainer = Trainer(model, arguments, train_dataset=dataset, processing_class=tokenizer)
+        trainer = Trainer(model, arguments, train_dataset=dataset)
         trainer.train()
     if options.output:
         trainer.save_model(str(options.output))
+        tokenizer.save_pretrained(options.output)
 
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     print(f"loss: {losses[0]:.3f} -> {losses[-1]:.3f}\n{report}")

@@ -60,7 +60,7 @@ def library_for(spec: Mapping[str, object], card: Capability | None) -> Path:
 
     inputs = (sorted(files.items()), recipe, platform.machine(), platform.libc_ver())
     digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:20]
-    library = folder() / f"{name}-{target}-{digest}.so"
+    library = folder() / f"{target}-{digest}" / f"lib{name}.so"
     if library.exists():
         return library
     try:
@@ -74,9 +74,9 @@ def library_for(spec: Mapping[str, object], card: Capability | None) -> Path:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)  # released even if its holder is killed
         except OSError:
-            _say(f"{library.parent} has no file locks, so each process compiles for itself")
+            _say(f"{folder()} has no file locks, so each process compiles for itself")
         if not library.exists():
-            _say(f"compiling {name} for {target}, once, into {library.parent}")
+            _say(f"compiling {name} for {target}, once, into {folder()}")
             start = time.monotonic()
             _build(files, recipe, library)
             _say(f"compiled {name} in {time.monotonic() - start:.0f} s")

@@ -131,9 +131,8 @@ class Kernels:
 
     def __init__(self, layer: Layer, device: torch.device, tf32: bool) -> None:
         self.layer, self.device = layer, device
-        spec = layer.spec()
         card = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
-        library = capi.Library(_cache.library_for(spec, card), str(spec["name"]))
+        library = capi.Library(_cache.library_for(layer.spec(), card))
         config = library.config(0)
         config.tf32 = tf32
         with self._on_device():

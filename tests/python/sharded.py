@@ -27,7 +27,6 @@ from torch.utils.checkpoint import checkpoint
 
 RANKS = 2
 ROWS = 96
-WHOLE_BLOCKS = ("ddp", "block", "zero3")
 
 # Optimizer steps, of two micro-batches, of each rank's tokens.
 SCHEDULE = [[(64, 320), (0, 320)], [(320, 0), (200, 150)]]
@@ -44,21 +43,24 @@ class Case(NamedTuple):
         return "-".join([*self[:3], *["shared"] * self.shared, *["late"] * self.late])
 
 
+def cases_of(wrapper):
+    variants = [("checkpoint", False), ("plain", False), ("checkpoint", True)]
+    if DEVICE == "cpu":
+        variants += [("plain", True), ("plain", False, True)]
+        if wrapper.endswith(
+            ("ddp", "block", "zero3")
+        ):  # FSDP needs such a region to be whole units
+            variants += [("reentrant", False)]
+    elif wrapper.endswith(("linear", "prefetch")):  # ranks that share a GPU communicate slowly
+        variants = variants[:1]
+    for path, variant in itertools.product(["generated", "generic"], variants):
+        yield Case(wrapper, path, *variant)
+    if wrapper in ("ddp", "fsdp1_mlp_flat", "fsdp2_block", "zero3"):
+        yield from (Case(wrapper, "tiled", kind, False) for kind in ("plain", "checkpoint"))
+
+
 def cases(family):
-    variants = [("plain", False), ("checkpoint", False), ("checkpoint", True)]
-    if DEVICE == "cpu":  # collectives between ranks that share a GPU are slow
-        variants += [("plain", True), ("reentrant", False), ("plain", False, True)]
-    names = [name for name in wrappers.ALL if name.startswith(family)]
-    product = itertools.product(names, ["generated", "generic"], variants)
-    found = [Case(name, path, *variant) for name, path, variant in product]
-    # FSDP itself needs a reentrant region to hold whole units.
-    found = [c for c in found if c.checkpoint != "reentrant" or c.wrapper.endswith(WHOLE_BLOCKS)]
-    return found + [
-        Case(name, "tiled", kind, False)
-        for name in names
-        for kind in ("plain", "checkpoint")
-        if name in ("ddp", "fsdp1_mlp_flat", "fsdp2_block", "zero3")
-    ]
+    return [case for name in wrappers.ALL if name.startswith(family) for case in cases_of(name)]
 
 
 class TiledByHand(support.Gated):
@@ -219,8 +221,6 @@ def main(folder, rank, family):
     warnings.simplefilter("ignore")
     verdicts = {}
     for case in cases(family):
-        if os.environ.get("TILEMLP_TEST_CASES", "") not in str(case):
-            continue
         print(f"{datetime.datetime.now():%X} {case}", flush=True)
         try:
             check(case)

@@ -55,9 +55,7 @@ def test_ranks_that_start_together_compile_once(capsys):
 
     library = _cache.library_for(SPEC, None)
     assert capsys.readouterr().err == ""
-    assert "torch" not in subprocess.check_output(["readelf", "-d", library], text=True).replace(
-        sys.prefix, ""
-    )
+    assert "libtorch" not in subprocess.check_output(["ldd", library], text=True)
 
 
 def test_a_missing_compiler_says_what_to_install(monkeypatch, tmp_path):
@@ -77,7 +75,7 @@ def test_a_failed_build_shows_why_and_leaves_no_library(monkeypatch):
     monkeypatch.setenv("CC", "cc -include no_such_header.h")
     with pytest.raises(RuntimeError, match=r"(?s)could not compile.*no_such_header"):
         _cache.library_for(SPEC, None)
-    assert [path.suffix for path in _cache.folder().iterdir()] == [".lock"]
+    assert [path.suffix for path in _cache.folder().glob("*/*")] == [".lock"]
 
 
 def test_a_cache_that_cannot_be_written(monkeypatch):
@@ -94,4 +92,4 @@ def test_a_cuda_bundle_builds_and_loads_from_wheels_alone(no_toolkit):
     cuda_libraries = [line for line in needed.splitlines() if "libcu" in line]
     assert len(cuda_libraries) >= 2
     assert all("/nvidia/" in line for line in cuda_libraries), needed
-    assert _capi.Library(path, BF16_SPEC["name"]).config(0).dtype == _capi.Dtype.BF16
+    assert _capi.Library(path).config(0).dtype == _capi.Dtype.BF16

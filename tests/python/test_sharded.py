@@ -14,7 +14,7 @@ import pytest
 import sharded
 from support import DEVICE
 
-SECONDS = int(os.environ.get("TILEMLP_TEST_SECONDS", 900))
+SECONDS = int(os.environ.get("TEST_TIMEOUT", 900 if DEVICE == "cpu" else 150))
 
 # Starting ranks takes longer than all the cases of a wrapper. A GPU's host has the cores for more.
 FAMILIES = [("ddp", "fsdp1"), ("fsdp2",), ("zero3",)]

@@ -156,9 +156,12 @@ class Zero3(Wrapper):
     def full_parameters(self):
         import deepspeed
 
-        params = dict(self.model.module.named_parameters())
-        with deepspeed.zero.GatheredParameters(list(params.values())):
-            return {name: param.clone() for name, param in params.items()}
+        # One at a time: of several gathers it waits only for the last, and gloo reorders them.
+        whole = {}
+        for name, param in self.model.module.named_parameters():
+            with deepspeed.zero.GatheredParameters(param):
+                whole[name] = param.clone()
+        return whole
 
     def check_collectives(self, counted, native, case):
         """Its gathers vary with prefetching, but must not grow with the tiles."""
