@@ -10,10 +10,12 @@
 #include <limits.h>
 
 /* Staging holds three panels. Widening costs 1 / side of the product, so the side need not pass
- * 768; nor the hidden size, which keeps a small layer's scratch small. */
+ * 768; nor the hidden size, which keeps a small layer's scratch small. The least staging
+ * grows with the layer too: at few tokens, tiny panels would dominate a wide one's time. */
 enum {
   MAX_SIDE = LAYER_HIDDEN < 64 ? 64 : (LAYER_HIDDEN < 768 ? LAYER_HIDDEN : 768),
-  MIN_STAGING = LAYER_FP32 ? 0 : 16 << 10,
+  MIN_KIB = LAYER_HIDDEN < 256 ? 16 : (LAYER_HIDDEN < 4096 ? LAYER_HIDDEN / 16 : 256),
+  MIN_STAGING = LAYER_FP32 ? 0 : MIN_KIB << 10,
   MAX_STAGING = LAYER_FP32 ? 0 : ((3 * MAX_SIDE * MAX_SIDE * 4) + 255) / 256 * 256,
 };
 
