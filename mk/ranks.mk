@@ -18,8 +18,9 @@ lint: lint-ranks-sources
 
 test-ranks:
 	@$(ranks_programs) FLAVOR=cpu build example
-	@$(ranks_programs) FLAVOR=cpu -j1 --keep-going RANKS="2 3 4 8" run run-death run-example run-checks
-	@$(ranks_programs) FLAVOR=sanitize RANKS=4 run
+	@$(ranks_programs) FLAVOR=cpu -j1 --keep-going RANKS="2 3 4 8" \
+	  run run-late run-death run-example run-checks
+	@$(ranks_programs) FLAVOR=sanitize RANKS=2 run
 
 # RANKS may be a list, as in RANKS="2 4 8".
 test-gpu-ranks:

@@ -144,7 +144,7 @@ tilemlp_status tilemlp_ranks_add_mlp(tilemlp_ranks *ranks, tilemlp_bundle bundle
  * change. The gradient is whole once a step's last micro-batch has finished. */
 typedef struct tilemlp_shard {
   size_t size;
-  const char *name;
+  const char *name;     /* valid until something more is added */
   const void *values;   /* the address that it was added with; never read again */
   void *weights, *grad; /* grad is NULL if frozen */
   tilemlp_dtype dtype, grad_dtype;

@@ -58,7 +58,7 @@ int main(int argc, char **argv) {
       everyone.rank == 0 ? _cmocka_run_group_tests("ranks", tests, count, NULL, NULL) : 0;
   if (everyone.rank == 0 && everyone.slow) {
     printf(
-        "note: the ranks share a GPU, so the sweeps ran a sample: %lld collectives, after %.0f s "
+        "note: the sweeps ran a sample, as they do on a shared GPU: %lld collectives, after %.0f s "
         "to connect\n",
         (long long)everyone.collectives, joining);
   }

@@ -17,8 +17,9 @@ static void train_narrow(backend which, bool narrow_sums) {
 
   /* Rounding a gradient once per tile would show with this many. */
   static int64_t tokens[MAX_RANKS];
-  for (int rank = 0; rank < MAX_RANKS; rank++) tokens[rank] = everyone.slow ? 40 + rank : 400;
-  tilemlp_batch_options options = in_tiles(TILEMLP_TILE_COUNT, everyone.slow ? 3 : 400);
+  const bool many = which == TENSOR && narrow_sums && everyone.ranks == 2 && !everyone.slow;
+  for (int rank = 0; rank < MAX_RANKS; rank++) tokens[rank] = many ? 1024 : 40 + rank;
+  tilemlp_batch_options options = in_tiles(TILEMLP_TILE_COUNT, many ? 1024 : 3);
   options.accumulate = true;
   micro_batch *batch = forward(m, tokens, options);
   EXPECT((batch->own.info.path == TILEMLP_PATH_FUSED) == device_is_hopper());

@@ -47,13 +47,13 @@ runtime := $(build)/runtime/libtilemlp_ranks.a $(build)/runtime/libtilemlp.a
 example := $(MAKE) -C examples TARGET=$(target) BUNDLE=../$(bundles)/example
 trainer := $(bundles)/example/build/trainer
 
-.PHONY: generate build run run-death example run-example run-checks always
+.PHONY: generate build run run-late run-death example run-example run-checks always
 .SECONDARY:
 .DELETE_ON_ERROR:
 MAKEFLAGS += --silent --no-print-directory --no-builtin-rules
 
 generate: $(layers:%=$(bundles)/%/Makefile)
-	$(example) bundle >/dev/null
+	+$(example) bundle >/dev/null
 
 build: $(build)/program
 
@@ -63,6 +63,11 @@ crowded = $(and $(filter gpu,$(FLAVOR)),$(shell [ $(1) -gt $$((4 * $$(nvidia-smi
 run: $(build)/program
 	status=0; $(foreach n,$(RANKS),scripts/run-cmocka "$(FLAVOR) $(n) ranks" $(build)/$(n).log \
 	  $(MPIRUN) -n $(n) $< $(or $(SUITES),$(if $(call crowded,$(n)),golden)) || status=1;) exit $$status
+
+# A late call cannot return its refusal, so the tests of failures stay out.
+run-late: $(build)/late
+	$(foreach late,model collectives,TEST_LATE=$(late) scripts/run-cmocka "4 ranks, late $(late)" \
+	  $(build)/late-$(late).log $(MPIRUN) -n 4 $< golden/micro options cases property &&) true
 
 # The job has to end by itself, and as a failure.
 run-death: $(build)/program
@@ -98,10 +103,18 @@ $(build)/runtime/%.a: $(first)/Makefile always
 $(build)/layers/lib%.a: $(bundles)/%/Makefile always
 	+$(call build_in,$(<D),$@)
 
-$(build)/program: $(objects) $(layers:%=$(build)/layers/lib%.a) $(runtime)
-	mpicc $(flags) -o $@ $^ $(CMOCKA_LIBS) $(libraries) -pthread -lm
+linked := $(objects) $(layers:%=$(build)/layers/lib%.a) $(runtime)
+late_object := $(build)/tests/ranks/late/streams.o
+late_functions := tilemlp_ranks_device tilemlp_mpi_communicator tilemlp_forward tilemlp_backward \
+  device_fill device_download device_upload device_free
 
-$(objects): $(build)/%.o: %.c $(wildcard tests/ranks/*.h runtime/ranks/tilemlp*.h templates/ranks/*) \
+$(build)/program: $(linked)
+$(build)/late: $(late_object) $(linked)
+$(build)/late: wraps := $(late_functions:%=-Wl,--wrap=%)
+$(build)/program $(build)/late:
+	mpicc $(flags) $(wraps) -o $@ $^ $(CMOCKA_LIBS) $(libraries) -pthread -lm
+
+$(objects) $(late_object): $(build)/%.o: %.c $(wildcard tests/ranks/*.h runtime/ranks/tilemlp*.h templates/ranks/*) \
   | $(layers:%=$(bundles)/%/Makefile)
 	mkdir -p $(@D)
 	mpicc -std=c11 $(flags) $(includes) -c -o $@ $<

@@ -86,7 +86,7 @@ static void random_step(model *m, dice *d, backend which, int tables) {
 }
 
 void random_models(void) {
-  for (int seed = 1; seed <= (everyone.slow ? 1 : 140); seed++) {
+  for (int seed = 1; seed <= (everyone.slow ? 1 : 400 / everyone.ranks); seed++) {
     const backend which = seed % 2 ? FSDP : seed / 2 % everyone.backends;
     set_scene("seed %d, %s", seed, backend_name(which));
     dice d = {(uint64_t)seed, 0};

@@ -12,7 +12,7 @@ enum { WHOLE, PAIR, ACROSS_PAIRS, AXES };
 static tilemlp_communicator axes[AXES];
 
 void join_world(void) {
-  everyone.slow = start_ranks();
+  everyone.slow = start_ranks() || getenv("TEST_SAMPLE");
   everyone.rank = rank_in(MPI_COMM_WORLD);
   everyone.ranks = ranks_in(MPI_COMM_WORLD);
   if (everyone.ranks < 2 || everyone.ranks > MAX_RANKS) give_up("run 2 to %d ranks", MAX_RANKS);

@@ -23,7 +23,7 @@ typedef struct world {
   int backends; /* how many of them these ranks can run */
 
   /* Ranks that share a GPU take turns on it, so each collective takes many milliseconds. The
-   * sweeps then run a sample of their cases. */
+   * sweeps then run a sample of their cases, as they do anywhere with TEST_SAMPLE set. */
   bool slow;
 
   /* The collectives since config_for(), on either axis. */
