@@ -102,7 +102,7 @@ class Trainee:
     def longest(self, cap: int) -> int:
         """A multiple of LENGTH_STEP that was seen to fit, where the next was seen not to.
 
-        Long steps are slow, and the peak is nearly linear in the length, so this is a secant search.
+        Long steps are slow and the peak is nearly linear in the length, hence a secant search.
         """
         while True:
             fits = max((length for length, peak in self.peaks.items() if peak <= cap), default=0)
@@ -137,9 +137,8 @@ def main() -> None:
         for _ in range(1 + options.rounds)
     ]
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {options.tokens} tokens")
-    print(
-        f"| MLP | step, ms | peak, GiB | loss | gradient norm | longest in {options.cap / GIB:g} GiB |"
-    )
+    longest = f"longest in {options.cap / GIB:g} GiB"
+    print(f"| MLP | step, ms | peak, GiB | loss | gradient norm | {longest} |")
     print("|---|---|---|---|---|---|")
     for name, trainee in trainees.items():
         ms = 1e3 * statistics.median(one[name] for one in rounds[1:])

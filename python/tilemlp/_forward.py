@@ -29,7 +29,7 @@ def installed(module: nn.Module) -> "Forward | None":
 
 @torch.compiler.assume_constant_result  # traced, is_exporting() is true under torch.compile too
 def _is_exporting() -> bool:
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return torch.compiler.is_exporting() or torch._C._is_tracing()
 
 
 def _settings(module: nn.Module) -> Iterator[tuple[nn.Module, str, object]]:

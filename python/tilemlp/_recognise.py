@@ -151,7 +151,8 @@ def _matches(stand_in: StandIn, formula: Formula, x: Tensor) -> bool:
 
 
 def _place_dropouts(stand_in: StandIn, formula: Formula, x: Tensor, y: Tensor) -> Formula:
-    trailing, inner = [], []
+    trailing: list[str] = []
+    inner: list[str] = []
     for name, part in stand_in.root.named_modules():
         if isinstance(part, _standin.Dropout):
             part.marks = True

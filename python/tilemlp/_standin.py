@@ -5,7 +5,9 @@ is cheap, and it works when the weights are on the meta device, sharded, quantis
 """
 
 import functools
+import inspect
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -40,17 +42,17 @@ class Linear(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.in_features, self.out_features = inputs, outputs
-        terms = max(inputs, outputs)
-        self.sources, self.targets = torch.randperm(terms) % inputs, torch.arange(terms) % outputs
-        self.factors = noise(terms) * (outputs / terms) ** 0.5
+        depth = -(-inputs // outputs)
+        self.sources = torch.randperm(depth * outputs) % inputs
+        self.factors = noise(depth, outputs) / depth**0.5
         # Only for a forward that looks at them; one that computes with them matches no formula.
         self.weight, self.bias = noise(inputs).expand(outputs, inputs), noise(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.in_features:
             raise ValueError(f"a layer of {self.in_features} inputs was given {x.shape[-1]}")
-        terms = x.index_select(-1, self.sources) * self.factors.to(x.dtype)
-        return x.new_zeros(*x.shape[:-1], self.out_features).index_add(-1, self.targets, terms)
+        picked = x.gather(-1, self.sources.expand(*x.shape[:-1], -1))
+        return (picked.unflatten(-1, self.factors.shape) * self.factors.to(x.dtype)).sum(-2)
 
 
 class Dropout(nn.Module):
@@ -86,18 +88,18 @@ class StandIn:
     def _copy(self, module: nn.Module, prefix: str) -> nn.Module:
         """Without hooks, and without the class that FSDP2 mixes in."""
         kind = next(k for k in type(module).__mro__ if not k.__module__.startswith(_FSDP_PACKAGE))
-        copy = object.__new__(kind)
+        copy: nn.Module = object.__new__(kind)
         vars(copy).update(vars(nn.Module()))
-        tensors = {**dict(module._parameters.items()), **module._buffers}
+        tensors: dict[str, Any] = {**dict(module._parameters.items()), **module._buffers}
         for name, value in (vars(module) | tensors).items():
             if name in _MODULE_INTERNALS or name in _REBOUND or name == _sharding.FLAT_PARAMETER:
                 continue
             if isinstance(value, Tensor):
                 self.other_tensors.append(prefix + name)
                 value = _like(value)
-            elif getattr(value, "__self__", None) is module and hasattr(value, "__func__"):
+            elif inspect.ismethod(value) and value.__self__ is module:
                 value = value.__func__.__get__(copy)
-            vars(copy)[name] = value.copy() if type(value) in (list, dict) else value
+            vars(copy)[name] = type(value)(value) if type(value) in (list, dict) else value
         for name, child in module._modules.items():
             if child is None:
                 copy._modules[name] = None

@@ -45,7 +45,9 @@ class Case(NamedTuple):
 
 def cases_of(wrapper):
     variants = [("checkpoint", False), ("plain", False), ("checkpoint", True)]
-    if DEVICE == "cpu":
+    if wrapper.endswith("bf16"):
+        variants = variants[:1]
+    elif DEVICE == "cpu":
         variants += [("plain", True), ("plain", False, True)]
         if wrapper.endswith(
             ("ddp", "block", "zero3")
@@ -153,7 +155,7 @@ def watch_weights(model, wrapper):
 
 
 def train(model, case, schedule, once_wrapped=lambda: None):
-    """Returns the wrapper, and for each micro-batch its collectives and whether weights were freed."""
+    """Returns the wrapper, and per micro-batch the collectives and whether weights were freed."""
     wrapper = wrappers.ALL[case.wrapper]()
     seen = watch_weights(model, wrapper)
     wrapper.wrap(model, Summing)
@@ -162,7 +164,7 @@ def train(model, case, schedule, once_wrapped=lambda: None):
     for micro_batches in schedule:
         for counts in micro_batches:
             wrappers.collectives.clear()
-            loss = wrapper.model(data(counts, dist.get_rank()))
+            loss = wrapper.model(data(counts, dist.get_rank()).to(wrapper.dtype))
             released.append(seen[0].untyped_storage().nbytes() == 0)
             # Takes the released memory, so that a pointer kept from forward would read NaN.
             poison = [torch.full([n * HIDDEN * 160], torch.nan, device=DEVICE) for n in (1, 1, 3)]
@@ -191,10 +193,15 @@ def check(case):
         warnings.simplefilter("always")
         wrapper, counted, released = train(model, case, SCHEDULE, *[patch] * case.late)
     actual = wrapper.full_parameters()
-    native = train(unpatched, case, [SCHEDULE[0][:1]])[1][0]
+    mixed = wrapper.dtype != torch.float32
+    baseline, (native, *_), _ = train(unpatched, case, SCHEDULE if mixed else [SCHEDULE[0][:1]])
+    untiled = baseline.full_parameters() if mixed else None
 
     # No collective follows, so a rank that fails here leaves none waiting.
-    support.assert_same(actual, train_alone(alone))
+    if mixed:
+        support.assert_as_exact(actual, untiled, train_alone(alone))
+    else:
+        support.assert_same(actual, train_alone(alone))
     for report in reports:
         expected = "untiled" if wrapper.shards_linears else case.path
         assert support.paths_taken(report) == {expected}, report

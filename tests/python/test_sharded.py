@@ -1,4 +1,4 @@
-"""Both paths against one process, under the real wrappers on two ranks. sharded.py has the checks."""
+"""Both paths against one process, under the real wrappers on two ranks; see sharded.py."""
 
 import functools
 import importlib.util

@@ -46,6 +46,7 @@ def units(model, level):
 
 class Wrapper:
     shards_linears = False
+    dtype = torch.float32  # to compute in
 
     def wrap(self, model, make_optimizer):
         self.model = self.shard(model)
@@ -81,17 +82,20 @@ class Ddp(Wrapper):
 
 
 class Fsdp(Wrapper):
-    def __init__(self, level, **options):
+    def __init__(self, level, dtype=torch.float32, **options):
+        self.dtype = dtype
         self.level, self.options, self.shards_linears = level, options, level == "linear"
 
 
 class Fsdp1(Fsdp):
     def shard(self, model):
-        from torch.distributed.fsdp import FullyShardedDataParallel
+        from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
         from torch.distributed.fsdp.wrap import CustomPolicy
 
         chosen = units(model, self.level)
         options = {"device_id": device(), **self.options}
+        if self.dtype != torch.float32:
+            options["mixed_precision"] = MixedPrecision(self.dtype, torch.float32)
         if model.blocks[0].mlp is model.blocks[1].mlp and not self.shards_linears:
             # A policy would wrap it under only one of its two names.
             shared = FullyShardedDataParallel(chosen[0], **options)
@@ -107,11 +111,11 @@ class Fsdp1(Fsdp):
 
 class Fsdp2(Fsdp):
     def shard(self, model):
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         mesh = dist.DeviceMesh.from_group(dist.group.WORLD, DEVICE)
         for unit in [*units(model, self.level), model]:
-            fully_shard(unit, mesh=mesh)
+            fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(self.dtype, torch.float32))
         return model
 
     def full_parameters(self):
@@ -119,8 +123,8 @@ class Fsdp2(Fsdp):
 
 
 class Zero3(Wrapper):
-    def __init__(self, prefetch):
-        self.prefetch = prefetch
+    def __init__(self, prefetch, dtype=torch.float32):
+        self.prefetch, self.dtype = prefetch, dtype
 
     def wrap(self, model, make_optimizer):
         import deepspeed
@@ -140,6 +144,7 @@ class Zero3(Wrapper):
             "gradient_accumulation_steps": 2,
             "gradient_clipping": 0,
             "zero_allow_untested_optimizer": True,
+            "bf16": {"enabled": self.dtype == torch.bfloat16},
             "zero_optimization": zero,
         }
         optimizer = make_optimizer(model)
@@ -179,10 +184,13 @@ ALL = {
     "fsdp1_mlp": partial(Fsdp1, "mlp", use_orig_params=True),
     "fsdp1_mlp_flat": partial(Fsdp1, "mlp", use_orig_params=False),
     "fsdp1_linear": partial(Fsdp1, "linear", use_orig_params=True),
+    "fsdp1_bf16": partial(Fsdp1, "block", torch.bfloat16, use_orig_params=True),
     "fsdp2_block": partial(Fsdp2, "block"),
     "fsdp2_mlp": partial(Fsdp2, "mlp"),
     "fsdp2_linear": partial(Fsdp2, "linear"),
     "fsdp2_group": partial(Fsdp2, "group"),
+    "fsdp2_bf16": partial(Fsdp2, "block", torch.bfloat16),
     "zero3": partial(Zero3, prefetch=0),
     "zero3_prefetch": partial(Zero3, prefetch=20_000),
+    "zero3_bf16": partial(Zero3, prefetch=0, dtype=torch.bfloat16),
 }
