@@ -103,7 +103,7 @@ inline const char *open_device(const tilemlp_config *config, tilemlp_device *dev
 }
 
 inline const char *begin(const tilemlp_queue *queue) {
-  const State &state = state_of(queue);
+  State &state = state_of(queue);
   auto *stream = static_cast<cudaStream_t>(queue->stream);
   int current = 0;
   STEP(cudaGetDevice(&current));
@@ -115,8 +115,9 @@ inline const char *begin(const tilemlp_queue *queue) {
     return why_failed(cublasSetWorkspace(state.cublas, queue->staging, kCublasBytes));
   }
 
-  /* The fused kernels' ticket counter; each of them leaves it at zero for the next. */
-  return why_failed(cudaMemsetAsync(queue->staging, 0, sizeof(uint32_t), stream));
+  /* Each kernel leaves its counter at zero again. */
+  state.fused_launches = 0;
+  return why_failed(cudaMemsetAsync(queue->staging, 0, kTicketCounters * sizeof(uint32_t), stream));
 }
 
 inline const char *multiply(const tilemlp_queue *queue, const tilemlp_product *products,

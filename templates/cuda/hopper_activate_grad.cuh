@@ -91,10 +91,16 @@ template <bool kKept> struct ActivateGrad {
 
   DEVICE void consume(Consumer &consumer, Mailbox &mailbox) const {
     Epilogue epilogue{out};
-    while (const Item item = mailbox.receive()) {
-      epilogue.next = Corner::of(consumer, item);
+    for (bool first = true; const Item item = mailbox.receive(); first = false) {
+      if (!first) epilogue.next = Corner::of(consumer, item);
       epilogue.factor.consume(consumer, operands, item, epilogue);
-      epilogue.corner = epilogue.next;
+      epilogue.corner = Corner::of(consumer, item);
+      if (!first) continue;
+
+      /* The first item could not fetch ahead: the kernel before was still at work. */
+      ptx::wait_for_previous_grid();
+#pragma unroll
+      for (int patch = 0; patch < Fetched::kAhead; patch++) epilogue.fetch(consumer, patch);
     }
     epilogue.next = Corner{};
     consumer.drain(epilogue);

@@ -105,7 +105,11 @@ struct Mailbox {
 constexpr int kThreads = 32 * (kConsumerWarps + 4);
 
 /* A Job has its `work`, produce(producer, item) for one item, and consume(consumer, mailbox) for
- * all of them. */
+ * all of them.
+ *
+ * A block starts as soon as the kernel before leaves a multiprocessor. The job must call
+ * wait_for_previous_grid() before it touches the workspace or a result, but may multiply the
+ * caller's inputs at once, which fills that kernel's last wave. */
 template <class Job> DEVICE void run_block(const Job &job) {
   if (threadIdx.x == 0) {
     Ring::init();
@@ -115,15 +119,15 @@ template <class Job> DEVICE void run_block(const Job &job) {
   __syncthreads();
   ptx::cluster_sync();
 
-  /* Up to here the block may overlap the kernel before. */
-  ptx::wait_for_previous_grid();
-  ptx::admit_next_grid();
-
   Mailbox mailbox;
   const int warp = uniform(threadIdx.x / 32);
   if (warp >= kConsumerWarps) {
     ptx::shrink_registers<24>();
-    if (warp == kConsumerWarps) {
+    if (warp == kConsumerWarps + 1) {
+      /* In this order, so that no more than two kernels ever overlap. */
+      ptx::wait_for_previous_grid();
+      ptx::admit_next_grid();
+    } else if (warp == kConsumerWarps) {
       Producer producer;
       for (;;) {
         if (ptx::cluster_rank() == 0 && ptx::elect()) Mailbox::draw(job.work);
@@ -154,20 +158,22 @@ template <class Job> const char *allow_shared_memory() {
 }
 
 template <class Job> const char *launch_job(const tilemlp_queue *queue, Job &job) {
-  const State &state = state_of(queue);
+  State &state = state_of(queue);
+  const unsigned nth = state.fused_launches++;
   uint32_t tickets = 0;
   for (const Tiling &tiling : job.work.tilings) tickets += tiling.tickets();
   const uint32_t clusters = std::min<uint32_t>(tickets, state.multiprocessors / kClusterSize);
-  job.work.counter = static_cast<uint32_t *>(queue->staging);
+  job.work.counter = static_cast<uint32_t *>(queue->staging) + (nth % kTicketCounters);
   job.work.last_ticket = tickets + clusters - 1;
 
   cudaLaunchAttribute attributes[2] = {};
   attributes[0].id = cudaLaunchAttributeClusterDimension;
   attributes[0].val.clusterDim = {kClusterSize, 1, 1};
 
-  /* Blocks that start early would wait on the multiprocessors that the caller reserved. */
+  /* A call's first kernel must not overlap the caller's. Nor may blocks that start early take the
+   * multiprocessors that the caller reserved. */
   attributes[1].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[1].val.programmaticStreamSerializationAllowed = !state.shares_card;
+  attributes[1].val.programmaticStreamSerializationAllowed = nth > 0 && !state.shares_card;
 
   cudaLaunchConfig_t config = launch_config(queue, clusters * kClusterSize, kThreads);
   config.dynamicSmemBytes = kSharedBytes;

@@ -46,7 +46,7 @@ inline const char *map_operand(const tilemlp_queue *queue, const tilemlp_matrix 
   const cuuint32_t dense[] = {1, 1};
   const CUresult result = state_of(queue).encode_tensor_map(
       map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, m.data, extents, &stride, box, dense,
-      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_NONE,
+      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? nullptr : "the driver refused a tensor map";
 }
@@ -159,7 +159,8 @@ struct Consumer {
                           ptx::in_block(previous.empty(), lane % kClusterSize));
   }
 
-  /* Returns with this step's wgmmas in flight, and the previous step's stage released. */
+  /* Returns with this step's wgmmas in flight. Issuing one waits for those before it, so the stage
+   * before is released after the first of them: after the last, its refill would start late. */
   template <bool kLeftKMajor, bool kRightKMajor, int kCount>
   DEVICE void multiply_step(float (&sums)[kCount], bool first) {
     const uint32_t left = ring.tiles() + (warp / 4 * kBoxBytes);
@@ -171,10 +172,14 @@ struct Consumer {
       ptx::wgmma<kLeftKMajor, kRightKMajor>(sums, describe<kLeftKMajor>(left, part),
                                             describe<kRightKMajor>(right, part),
                                             part > 0 || !first);
+      if (part == 0 && !first) {
+        ptx::wgmma_commit();
+        ptx::wgmma_wait<1>();
+        release_previous();
+        ptx::wgmma_fence();
+      }
     }
     ptx::wgmma_commit();
-    ptx::wgmma_wait<1>();
-    if (!first) release_previous();
     ring.count++;
   }
 

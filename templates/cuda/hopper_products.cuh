@@ -52,6 +52,7 @@ struct Products {
   }
 
   DEVICE void produce(Producer &producer, const Item &item) const {
+    ptx::wait_for_previous_grid();
     with_kind(item, [&](auto kind) {
       if (work.tilings[item.product].side_by_side) {
         produce_terms<decltype(kind), true>(producer, item);
@@ -62,6 +63,7 @@ struct Products {
   }
 
   DEVICE void consume(Consumer &consumer, Mailbox &mailbox) const {
+    ptx::wait_for_previous_grid();
     SumEpilogue epilogue;
     while (const Item item = mailbox.receive()) {
       const int steps = operands[item.product].terms * operands[item.product].term_steps;
@@ -96,8 +98,7 @@ struct Products {
     const Tiling stacked = Tiling::of(out.rows, out.cols, cols);
     const Tiling abreast = Tiling::of(out.rows, out.cols, cols, true);
     work.tilings[index] = abreast.tickets() < 0.95 * stacked.tickets() ? abreast : stacked;
-    destinations[index] = {product.sum, static_cast<const Element *>(product.bias),
-                           product.bias_scale, cols};
+    destinations[index] = {product.sum, static_cast<const Element *>(product.bias), cols};
     return nullptr;
   }
 };

@@ -11,8 +11,7 @@ namespace {
 
 struct Destination {
   tilemlp_sum sum;
-  const Element *bias;
-  float bias_scale;
+  const Element *bias; /* only Y has one, and it is scaled as the output is */
   int item_cols;
 };
 
@@ -28,10 +27,10 @@ struct Cursor {
 
   uint32_t bits = 0; /* those above, and bit i if patch i is inside the result */
   char *out = nullptr;
-  int8_t *carry = nullptr;
-  uint32_t out_down = 0, carry_down = 0; /* bytes from an upper patch to the lower */
-  const Element *bias = nullptr;
-  float bias_scale = 0;
+  char *aside = nullptr; /* the carry or the bias; no sum has both */
+
+  /* Bytes from an upper patch to the lower one. */
+  uint32_t out_down = 0, carry_down = 0;
 
   static DEVICE Cursor of(const Destination &to, const Corner &corner) {
     const tilemlp_sum &sum = to.sum;
@@ -41,15 +40,14 @@ struct Cursor {
     const uint32_t by_row = (rows_left > 0 ? 0x5555 : 0) | (rows_left > kPatchRows ? 0xaaaa : 0);
     const uint32_t by_col = (1U << (2 * ceil_div(cols_left, kPatchCols))) - 1;
     const int64_t size = sum.fp32 ? sizeof(float) : sizeof(Element);
-    return {(by_row & by_col) | (sum.fp32 ? kFp32 : 0) | (sum.add ? kAdd : 0) |
-                (sum.read_carry ? kReadCarry : 0) | (sum.write_carry ? kWriteCarry : 0) |
-                (to.bias ? kBias : 0),
+    const uint32_t flags = (sum.fp32 ? kFp32 : 0) | (sum.add ? kAdd : 0) | (to.bias ? kBias : 0) |
+                           (sum.read_carry ? kReadCarry : 0) | (sum.write_carry ? kWriteCarry : 0);
+    void *aside = sum.carry + (first.row * sum.carry_stride) + first.col;
+    if (LAYER_BIAS && to.bias) aside = const_cast<Element *>(to.bias) + first.col;
+    return {(by_row & by_col) | flags,
             static_cast<char *>(sum.out.data) + (((first.row * sum.out.stride) + first.col) * size),
-            sum.carry + (first.row * sum.carry_stride) + first.col,
-            static_cast<uint32_t>(kPatchRows * sum.out.stride * size),
-            static_cast<uint32_t>(kPatchRows * sum.carry_stride),
-            to.bias + first.col,
-            to.bias_scale};
+            static_cast<char *>(aside), static_cast<uint32_t>(kPatchRows * sum.out.stride * size),
+            static_cast<uint32_t>(kPatchRows * sum.carry_stride)};
   }
 
   DEVICE bool has(uint32_t bit) const { return bits & bit; }
@@ -60,13 +58,17 @@ struct Cursor {
     return reinterpret_cast<T *>(out + (patch % 2 * out_down)) + (patch / 2 * kPatchCols);
   }
 
+  DEVICE const Element *bias_at(unsigned patch) const {
+    return reinterpret_cast<const Element *>(aside) + (patch / 2 * kPatchCols);
+  }
+
   DEVICE uint2 *carry_at(unsigned patch) const {
-    return reinterpret_cast<uint2 *>(carry + (patch % 2 * carry_down) + (patch / 2 * kPatchCols));
+    return reinterpret_cast<uint2 *>(aside + (patch % 2 * carry_down) + (patch / 2 * kPatchCols));
   }
 };
 
 struct SumEpilogue {
-  static constexpr int kSlices = 2 * kItemCols / kPatchCols, kUnroll = 4;
+  static constexpr int kSlices = 2 * kItemCols / kPatchCols, kUnroll = 2;
   static_assert(kSlices / 2 * kPatchBytes <= kWarpScratchBytes);
 
   Cursor to{};
@@ -103,7 +105,7 @@ struct SumEpilogue {
     start = Chunk{};
     start_carry = make_uint2(0, 0);
     if (!to.has(1U << slice)) return;
-    if (to.has_bias()) start = load_chunk(to.bias + (slice / 2 * kPatchCols));
+    if (to.has_bias()) start = load_chunk(to.bias_at(slice));
     if (to.adds_to_16_bits()) start = load_chunk(to.out_at<Element>(slice));
     if (to.has(Cursor::kReadCarry)) start_carry = *to.carry_at(slice);
   }
@@ -171,7 +173,7 @@ struct SumEpilogue {
       const uint32_t pick = (i % 2 ? 0x3200 : 0x1000) + (0x11 * (4 + (2 * lower) + (i % 2)));
       values[i] =
           __uint_as_float(__byte_perm(top_halves.words[i / 2], next_bytes.words[i / 2], pick));
-      if (to.has_bias()) values[i] += to.bias_scale * start[i];
+      if (to.has_bias()) values[i] += float{LAYER_OUTPUT_SCALE} * start[i];
     }
     if (to.has(Cursor::kFp32)) {
       store_fp32(slice, values);

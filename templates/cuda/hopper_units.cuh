@@ -38,6 +38,7 @@ template <class Multiplied, class Store> struct MultiplyAndStore {
     Epilogue epilogue{out};
     while (const Item item = mailbox.receive()) {
       epilogue.factor.consume(consumer, operands, item, epilogue);
+      ptx::wait_for_previous_grid();
       epilogue.corner = Corner::of(consumer, item);
     }
     consumer.drain(epilogue);

@@ -14,10 +14,14 @@
 
 namespace {
 
+/* The fused kernels' counters, at the start of the staging. Two kernels may be at work at once. */
+constexpr int kTicketCounters = 2;
+
 struct State {
   int device;
-  int multiprocessors; /* that we may use */
-  bool shares_card;    /* the caller reserved the others */
+  int multiprocessors;     /* that we may use */
+  bool shares_card;        /* the caller reserved the others */
+  unsigned fused_launches; /* so far in this call */
   cublasHandle_t cublas;
   cublasComputeType_t compute_type = CUBLAS_COMPUTE_32F;
   PFN_cuTensorMapEncodeTiled_v12000 encode_tensor_map;
@@ -35,8 +39,8 @@ inline const char *why_failed(cublasStatus_t status) {
   return status == CUBLAS_STATUS_SUCCESS ? nullptr : cublasGetStatusName(status);
 }
 
-inline const State &state_of(const tilemlp_queue *queue) {
-  return *static_cast<const State *>(queue->state);
+inline State &state_of(const tilemlp_queue *queue) {
+  return *static_cast<State *>(queue->state);
 }
 
 inline cudaLaunchConfig_t launch_config(const tilemlp_queue *queue, dim3 grid, dim3 block) {
