@@ -113,7 +113,8 @@ def tenfold(lineup: Lineup) -> None:
     short = lineup.problem
     long = Problem(short.shape, 10 * short.tokens, short.device)
     lineup.ours(names.AUTO, Policy())
-    lineup.race.enter(names.TENFOLD, lambda: Bundle(long, lineup.builds[0].context(), Policy()))
+    same_scratch = Policy(budget=lineup.race.scratch_of(names.AUTO) or 0)
+    lineup.race.enter(names.TENFOLD, lambda: Bundle(long, lineup.builds[0].context(), same_scratch))
 
 
 def cliffs(lineup: Lineup) -> None:
