@@ -41,8 +41,8 @@ ranks-gpu-build:
 	@$(ranks_bench) build & $(ranks_programs) FLAVOR=gpu build example; built=$$?; wait $$! && exit $$built
 
 # clang-tidy reads the tests and the example against their bundles.
-TIDY_FLAGS += $(patsubst -I%,-isystem%,$(filter -I%,$(shell mpicc -show 2>/dev/null))) \
-  $(patsubst %,-isystemout/test-ranks-cpu/%,plain stacked paired alternate_rows tied narrow wide example)
+TIDY_FLAGS += $(patsubst %,-isystemout/test-ranks-cpu/%, \
+  plain stacked paired alternate_rows tied narrow wide example)
 
 lint-ranks-sources:
 	@$(ranks_programs) FLAVOR=cpu generate

@@ -255,7 +255,10 @@ void tilemlp_adopt_tiles(tilemlp_batch *batch, tilemlp_demand demand);
 
 /* The tokens that one product sees when each rank brings `rows`. */
 int64_t tilemlp_tile_tokens(const tilemlp_ranks *ranks, int64_t rows);
-int64_t tilemlp_exchange_bytes(const tilemlp_ranks *ranks, const tilemlp_kind *kind, int64_t rows);
+
+/* Enough for any of the MLPs. */
+int64_t tilemlp_exchange_bytes(const tilemlp_ranks *ranks, int64_t rows);
+
 void tilemlp_run_split(tilemlp_batch *batch, const tilemlp_mlp *mlp, const tilemlp_args *args,
                        bool backward);
 

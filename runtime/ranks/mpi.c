@@ -27,7 +27,8 @@ static void add_halves(void *term, void *sum, int *count, MPI_Datatype *type) {
   tilemlp_convert_floats(sum, dtype, term, dtype, *count, true);
 }
 
-/* The collective is left running on a timeout. */
+/* The collective is left running on a timeout. The analyzer knows MPI_Wait, but not MPI_Test. */
+// NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker)
 static tilemlp_status complete(int started, MPI_Request *request, double timeout_seconds) {
   TILEMLP_TRY(from_mpi(started));
   const double since = tilemlp_now();
@@ -62,6 +63,8 @@ static tilemlp_status reduce(MPI_Comm comm, int rank, const tilemlp_collective *
   if (result != job->receive) memcpy(job->receive, result, (size_t)bytes);
   return tilemlp_ok();
 }
+
+// NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker)
 
 static tilemlp_status run(void *state, const tilemlp_collective *job) {
   MPI_Comm comm = MPI_Comm_f2c((MPI_Fint)(intptr_t)state);

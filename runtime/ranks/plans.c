@@ -48,7 +48,7 @@ static tilemlp_plan_options tile_options(const tilemlp_ranks *ranks, const tilem
 
   tilemlp_tile_policy *tile = &options.tile;
   if (tile->kind == TILEMLP_TILE_BUDGET && tile->value > 0) {
-    tile->value = tilemlp_max(tile->value - tilemlp_exchange_bytes(ranks, kind, rows), 0);
+    tile->value = tilemlp_max(tile->value - tilemlp_exchange_bytes(ranks, rows), 0);
   } else if (tile->kind != TILEMLP_TILE_AUTO && tile->value > 0) {
     tile->value = tile->kind == TILEMLP_TILE_ROWS ? tilemlp_max(options.tokens, 1) : 1;
   }
@@ -76,10 +76,10 @@ static tilemlp_status plan(const tilemlp_kind *kind, tilemlp_cached_plan *cache,
 static tilemlp_status fit_budget(const tilemlp_ranks *ranks, tilemlp_kind *kind,
                                  const tilemlp_batch_options *options, int64_t *rows) {
   const int64_t budget = policy_of(kind, options).value;
-  const int64_t fixed = tilemlp_exchange_bytes(ranks, kind, 0);
+  const int64_t fixed = tilemlp_exchange_bytes(ranks, 0);
   const int64_t allowance = fixed + ((budget - fixed) / 2);
   for (; *rows > 1; *rows /= 2) {
-    if (tilemlp_exchange_bytes(ranks, kind, *rows) > allowance) continue;
+    if (tilemlp_exchange_bytes(ranks, *rows) > allowance) continue;
     const tilemlp_plan_options tile = tile_options(ranks, kind, options, *rows, 1);
     const tilemlp_status status = plan(kind, &kind->proposed, tile);
     if (status.code != TILEMLP_TOO_SMALL) return status;
@@ -93,7 +93,7 @@ static tilemlp_status fit_budget(const tilemlp_ranks *ranks, tilemlp_kind *kind,
                       "the budget of %" PRId64 " bytes is too small for one tile: %" PRId64
                       " bytes are enough for %s",
                       budget,
-                      tilemlp_exchange_bytes(ranks, kind, 1) + kind->proposed.plan.workspace_bytes,
+                      tilemlp_exchange_bytes(ranks, 1) + kind->proposed.plan.workspace_bytes,
                       kind->context->layer->name);
 }
 
@@ -153,11 +153,13 @@ static void choose_rows(tilemlp_batch *batch, tilemlp_demand demand) {
 
 void tilemlp_adopt_tiles(tilemlp_batch *batch, tilemlp_demand demand) {
   tilemlp_ranks *ranks = batch->ranks;
-  if (tilemlp_is_split(ranks)) choose_rows(batch, demand);
+  if (tilemlp_is_split(ranks)) {
+    choose_rows(batch, demand);
+    reserve_exchange(ranks, tilemlp_exchange_bytes(ranks, batch->rows));
+  }
   for (int32_t i = 0; i < ranks->kind_count; i++) {
     tilemlp_kind *kind = &ranks->kinds[i];
     if (tilemlp_is_split(ranks)) {
-      reserve_exchange(ranks, tilemlp_exchange_bytes(ranks, kind, batch->rows));
       tilemlp_note(ranks,
                    plan(kind, &kind->agreed,
                         tile_options(ranks, kind, &batch->options, batch->rows, batch->tiles)));

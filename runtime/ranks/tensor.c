@@ -49,11 +49,15 @@ static int64_t sum_bytes(const tilemlp_ranks *ranks, const tilemlp_kind *kind, i
   return aligned_bytes(param_count(kind->context, param), TILEMLP_FP32);
 }
 
-int64_t tilemlp_exchange_bytes(const tilemlp_ranks *ranks, const tilemlp_kind *kind, int64_t rows) {
-  const tilemlp_layer *layer = kind->context->layer;
-  int64_t bytes = 2 * slot_bytes(tilemlp_tile_tokens(ranks, rows) * layer->hidden, layer->dtype);
-  for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) bytes += sum_bytes(ranks, kind, i);
-  return bytes;
+int64_t tilemlp_exchange_bytes(const tilemlp_ranks *ranks, int64_t rows) {
+  int64_t most = 0;
+  for (const tilemlp_kind *kind = ranks->kinds; kind < ranks->kinds + ranks->kind_count; kind++) {
+    const tilemlp_layer *layer = kind->context->layer;
+    int64_t bytes = 2 * slot_bytes(tilemlp_tile_tokens(ranks, rows) * layer->hidden, layer->dtype);
+    for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) bytes += sum_bytes(ranks, kind, i);
+    most = tilemlp_max(most, bytes);
+  }
+  return most;
 }
 
 /* Places the slots, and points `local` at the sums. */
@@ -100,7 +104,7 @@ static void gather_rows(const pipeline *flow, int64_t tile, const char *from, ch
 }
 
 static void bring_in(const pipeline *flow, int64_t tile) {
-  if (tile >= flow->batch->tiles) return;
+  if (tile >= flow->batch->tiles || !flow->slots[tile % 2].x) return;
   gather_rows(flow, tile, flow->args->x, flow->slots[tile % 2].x);
   if (flow->backward) gather_rows(flow, tile, flow->args->dy, flow->slots[tile % 2].dy);
   tilemlp_mark_collectives(flow->ranks, &flow->ranks->tile_arrived[tile % 2]);

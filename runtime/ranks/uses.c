@@ -75,30 +75,36 @@ void tilemlp_end_use(tilemlp_batch *batch, int32_t parameter, tilemlp_pass pass)
   }
 }
 
-static tilemlp_status check_pass(tilemlp_pass pass) {
-  if ((unsigned)pass <= TILEMLP_BACKWARD) return tilemlp_ok();
-  return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "pass is unknown: %d", (int)pass);
+static bool is_known(tilemlp_pass pass) {
+  return pass == TILEMLP_FORWARD || pass == TILEMLP_REPLAY || pass == TILEMLP_BACKWARD;
+}
+
+/* Notes and refuses a call that does not say which use is meant. */
+static bool accept(tilemlp_ranks *ranks, const char *name, int32_t number, int32_t count,
+                   tilemlp_pass pass) {
+  if (!is_known(pass)) {
+    tilemlp_note(ranks, tilemlp_fail(TILEMLP_BAD_ARGUMENT, "pass is unknown: %d", (int)pass));
+    return false;
+  }
+  return tilemlp_note(ranks, tilemlp_check_number(name, number, count)).code == TILEMLP_OK;
 }
 
 /* ---- A trainer's own parameters ---- */
 
-static tilemlp_status check_use(tilemlp_batch *batch, int32_t parameter, tilemlp_pass pass) {
-  if (!batch) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "batch is null");
-  tilemlp_ranks *ranks = batch->ranks;
-  TILEMLP_TRY(tilemlp_note(ranks, check_pass(pass)));
-  TILEMLP_TRY(
-      tilemlp_note(ranks, tilemlp_check_number("parameter", parameter, ranks->parameter_count)));
-  if (!ranks->parameters[parameter].slice.split) return tilemlp_ok();
+static bool can_lend(tilemlp_ranks *ranks, int32_t parameter, tilemlp_pass pass) {
+  if (!accept(ranks, "parameter", parameter, ranks->parameter_count, pass)) return false;
+  if (!ranks->parameters[parameter].slice.split) return true;
   misuse(ranks, parameter, "is split over the tensor axis, so only its MLP can use it");
-  return ranks->failure;
+  return false;
 }
 
 tilemlp_status tilemlp_acquire(tilemlp_batch *batch, int32_t parameter, tilemlp_pass pass,
                                const void **weights, void **grad) {
   if (weights) *weights = NULL;
   if (grad) *grad = NULL;
-  TILEMLP_TRY(check_use(batch, parameter, pass));
+  if (!batch) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "batch is null");
   tilemlp_ranks *ranks = batch->ranks;
+  if (!can_lend(ranks, parameter, pass)) return ranks->failure;
   const tilemlp_parameter *one = &ranks->parameters[parameter];
   const tilemlp_use use = tilemlp_begin_use(batch, parameter, pass);
   if (use.grad && !use.add) {
@@ -115,8 +121,8 @@ tilemlp_status tilemlp_acquire(tilemlp_batch *batch, int32_t parameter, tilemlp_
 }
 
 tilemlp_status tilemlp_release(tilemlp_batch *batch, int32_t parameter, tilemlp_pass pass) {
-  TILEMLP_TRY(check_use(batch, parameter, pass));
-  tilemlp_end_use(batch, parameter, pass);
+  if (!batch) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "batch is null");
+  if (can_lend(batch->ranks, parameter, pass)) tilemlp_end_use(batch, parameter, pass);
   return batch->ranks->failure;
 }
 
@@ -157,8 +163,7 @@ tilemlp_status tilemlp_run_mlp(tilemlp_batch *batch, int32_t mlp, tilemlp_pass p
                                const tilemlp_args *args) {
   if (!batch) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "batch is null");
   tilemlp_ranks *ranks = batch->ranks;
-  TILEMLP_TRY(tilemlp_note(ranks, check_pass(pass)));
-  TILEMLP_TRY(tilemlp_note(ranks, tilemlp_check_number("mlp", mlp, ranks->mlp_count)));
+  if (!accept(ranks, "mlp", mlp, ranks->mlp_count, pass)) return ranks->failure;
   const tilemlp_mlp *layer = &ranks->mlps[mlp];
   tilemlp_blame(ranks, layer, check_args(ranks, args));
 

@@ -35,6 +35,7 @@ ifeq ($(target),cuda)
 CUDA_ARCH ?= $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
   | sed -n '1{s/\.//; s/^90$$/90a/; /^[0-9]/p}')
 export CUDA_ARCH
+export NCCL_DEBUG ?= WARN
 includes += -DTILEMLP_CUDA -isystem $(CUDA_HOME)/include $(NCCL_CFLAGS)
 libraries := -L$(CUDA_HOME)/lib64 -Wl,-rpath,$(CUDA_HOME)/lib64 $(NCCL_LIBS) -lcublas -lcudart -lstdc++
 else
@@ -79,7 +80,7 @@ example:
 	+$(example) CFLAGS="$(flags)"
 
 run-example: example
-	tests/ranks/check-example $(trainer) $(if $(filter gpu,$(FLAVOR)),20,50) $(MPIRUN)
+	tests/ranks/check-example $(trainer) $(if $(filter gpu,$(FLAVOR)),30,50) $(MPIRUN)
 
 # What each value of the `sharding` key emits, through the command that a user would try first.
 run-checks:

@@ -33,7 +33,8 @@ static void draw_operations(model *m, dice *d, int tables) {
       op->mlp = &m->blocks[roll(d, m->block_count)];
     } else {
       op->table = &m->tensors[roll(d, tables)];
-      op->kind = op->table->shape.rows == 1 ? SCALE : (roll(d, 2) ? EMBED : HEAD);
+      op->kind = roll(d, 2) ? EMBED : HEAD;
+      if (op->table->shape.rows == 1) op->kind = SCALE;
     }
     if (roll(d, 3) == 0) op->inside = &m->tensors[roll(d, tables)];
     op->dead = roll(d, 6) == 0;

@@ -18,7 +18,7 @@ tilemlp_status __real_tilemlp_backward(const tilemlp_plan *plan, const tilemlp_a
 tilemlp_status __real_tilemlp_mpi_communicator(MPI_Comm comm, tilemlp_communicator *communicator);
 
 typedef struct task {
-  enum { COPY, FILL, CONVERT, COLLECTIVE, FORWARD, BACKWARD } kind;
+  enum { COPY, UPLOAD, FILL, CONVERT, COLLECTIVE, FORWARD, BACKWARD } kind;
   void *to;
   const void *from;
   int64_t bytes;
@@ -36,7 +36,8 @@ static int64_t queued, done; /* an event is the value of `queued` when it was re
 static tilemlp_status (*run_real_collective)(void *state, const tilemlp_collective *collective);
 
 static void execute(const task *job) {
-  if (job->kind == COPY) memcpy(job->to, job->from, (size_t)job->bytes);
+  if (job->kind <= UPLOAD) memcpy(job->to, job->from, (size_t)job->bytes);
+  if (job->kind == UPLOAD) free((void *)job->from);
   if (job->kind == FILL) memset(job->to, job->byte, (size_t)job->bytes);
   if (job->kind == CONVERT) __real_tilemlp_ranks_device()->convert(&job->conversion, NULL);
   if (job->kind == COLLECTIVE) require_ok("MPI", run_real_collective(job->state, &job->collective));
@@ -147,7 +148,8 @@ void __wrap_device_download(void *to, const void *from, int64_t bytes) {
 }
 
 void __wrap_device_upload(void *to, const void *from, int64_t bytes) {
-  __wrap_device_download(to, from, bytes);
+  const void *staged = memcpy(allocate(bytes, 1), from, (size_t)bytes);
+  submit(&(task){UPLOAD, .to = to, .from = staged, .bytes = bytes}, NULL);
 }
 
 void __wrap_device_free(void *data) {
