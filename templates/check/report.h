@@ -45,10 +45,18 @@ static void print_samples(const reference *exact) {
   print_label("error");
   printf("against float64 on %" PRId64 " tokens and %" PRId64 " units; limit %.1e\n",
          exact->tokens.count, exact->units.count, ERROR_LIMIT);
-  if (left_out > 0) {
-    print_label("");
-    printf("%" PRId64 " tokens near a kink are left out of the gradients\n", left_out);
+  if (left_out == 0) return;
+  print_label("");
+  printf("%" PRId64 " tokens near a kink are left out of the gradients\n", left_out);
+
+  bool checks_dx = false;
+  for (int64_t i = 0; i < exact->tokens.count; i++) {
+    checks_dx |= !exact->inputs->left_out[exact->tokens.indices[i]];
   }
+  if (checks_dx) return;
+  print_label("");
+  printf("NOT CHECKED: %s; try fp32, or a smaller intermediate size\n",
+         left_out == exact->inputs->tokens ? "every gradient" : "dx");
 }
 
 /* Returns whether the result is right. */
@@ -57,6 +65,10 @@ static bool print_error(const char *prefix, const char *name, comparison found) 
   (void)snprintf(label, sizeof label, "%s%s", prefix, name);
   print_label("");
   printf("%-16s", label);
+  if (!isfinite(found.size_squared)) {
+    printf("UNDEFINED: even in float64, the formula is not finite on normal data\n");
+    return false;
+  }
   if (found.not_finite > 0) {
     printf("WRONG: %" PRId64 " values are not finite\n", found.not_finite);
     return false;
