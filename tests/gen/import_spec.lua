@@ -88,7 +88,7 @@ describe("a config.json", function()
   end)
 
   it("has all its mistakes listed under its own keys", function()
-    write("llama", '"hidden_size": -1, "hidden_act": "mish"')
+    write("llama", '"hidden_size": -1, "hidden_act": "zish"')
     scratch:fails(
       "tilemlp import config.json",
       "config.json: hidden_size: expected a whole number",

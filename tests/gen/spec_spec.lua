@@ -147,12 +147,27 @@ describe("a bad spec", function()
     { "activation = function(g) return g / 0 end", "not in fp32" },
     { "activation = function(g) return clamp(g, 1, -1) end", "low above high" },
     { "activation = function(g) for _ = 1, 129 do g = tanh(g) end return g end", "128 operations" },
+    { "activation = function(g) return math.floor(g) end", "math.floor takes a plain number" },
+    { "activation = function(g) return g % 2 end", "no remainder" },
     { "hidden = ", "my.lua:4:" },
   }) do
     it("is refused for " .. case[1], function()
       support.contains(mistakes(support.spec(case[1])), case[2])
     end)
   end
+
+  it("is given the formula of an activation that is not built in, not a near name", function()
+    for _, name in ipairs({ "elu", "Hardswish", "leaky_relu", "mish", "relu6", "selu", "tanh" }) do
+      local report = mistakes(support.spec('activation = "' .. name .. '"'))
+      assert.falsy(report:find("did you mean"), report)
+      assert.equal("custom", load(report:match("set (activation = .*)")).activation)
+    end
+  end)
+
+  it("is not blamed for an unknown name in an override", function()
+    local report = mistakes(support.spec(), { "activation=function(x) return softplus(x) end" })
+    support.contains(report, "--set: activation: unknown name softplus")
+  end)
 
   it("is told to return its table", function()
     support.contains(mistakes("hidden = 4"), "it returns nothing")

@@ -91,6 +91,8 @@ end
 function folder.apply(path, changes)
   if #changes == 0 then
     return
+  elseif system.exists(path) and not system.is_folder(path) then
+    system.fail(path .. ": is not a folder; choose another -o")
   end
   local mkdir, renames = { "mkdir", "-p", "--", path }, {}
   for _, change in ipairs(changes) do

@@ -10,6 +10,17 @@ local input = {}
 
 local MAX_CONFIG_BYTES = 2 * 1024 * 1024
 
+---@param root string
+---@return string[]
+local function shipped_names(root)
+  local _, listing = system.capture({ "ls", "--", root .. "/specs" })
+  local names = {}
+  for name in listing:gmatch("([%w_]+)%.lua") do
+    names[#names + 1] = name
+  end
+  return names
+end
+
 ---@param arguments tilemlp.Arguments
 ---@return string path
 ---@return string source
@@ -18,7 +29,13 @@ local function read_source(arguments)
   local shipped = arguments.root .. "/specs/" .. path .. ".lua"
   if path ~= "" and system.is_folder(path) then
     path = path:gsub("/*$", "", 1) .. "/config.json"
-  elseif path:find("^[%w_]+$") and not system.exists(path) and system.read(shipped) then
+  elseif path:find("^[%w_]+$") and not system.exists(path) then
+    if not system.read(shipped) then
+      local names = shipped_names(arguments.root)
+      local advice = text.suggest(text.nearest(path, names))
+      local others = "\nThe shipped specs are " .. table.concat(names, ", ") .. "."
+      system.fail(path .. ": no such file, folder or shipped spec" .. advice .. others)
+    end
     path = shipped
   end
   return path, system.expect(system.read(path, MAX_CONFIG_BYTES + 1))
@@ -70,7 +87,11 @@ end
 ---@return tilemlp.Spec
 ---@return string[] notes
 local function from_config(path, source, arguments)
-  local given, remarks = import(decode(path, source))
+  local has_own_activation = false
+  for _, setting in ipairs(arguments.set) do
+    has_own_activation = has_own_activation or setting:find("^%s*activation%s*=") ~= nil
+  end
+  local given, remarks = import(decode(path, source), has_own_activation)
   local problems = path .. ": " .. table.concat(remarks, "\n" .. path .. ": ")
   return check(system.expect(given, problems), path, arguments), remarks
 end
@@ -80,6 +101,9 @@ end
 ---@return string[] notes
 function input.config(arguments)
   local path, source = read_source(arguments)
+  if path:find("%.lua$") then
+    system.fail(path .. ": is a spec already; import takes a config.json, and explain shows a spec")
+  end
   return from_config(path, source, arguments)
 end
 

@@ -67,6 +67,10 @@ function handle_methods.__unm(a)
   return handle({ op = "neg", operand(a) })
 end
 
+function handle_methods.__mod()
+  error("a formula has no remainder; its operators are + - * / and ^", 0)
+end
+
 function handle_methods.__lt()
   error(trace.NO_BRANCHES, 0)
 end

@@ -13,6 +13,7 @@ local values = require("tilemlp.spec.values")
 ---@field family tilemlp.Family
 ---@field notes string[] what a user should know about the reading
 ---@field problems string[]
+---@field has_own_activation? boolean the user gives one, so the config's need not be known
 local Config = {}
 Config.__index = Config
 
@@ -76,7 +77,7 @@ end
 
 ---@return string
 function Config:activation(key, default)
-  return self:read(key, default, schema.read_activation)
+  return self:read(not self.has_own_activation and key, default, schema.read_activation)
 end
 
 --- transformers omits a size only from a nested config, and only if it is the default. A size
@@ -181,9 +182,10 @@ local function refuse_unknown(config, key)
 end
 
 ---@param document table a config.json, with nulls left out
+---@param has_own_activation? boolean the caller will replace the spec's activation
 ---@return table? spec as a user would write it, not yet checked
 ---@return string[] remarks notes on the spec, or the problems if there is none
-return function(document)
+return function(document, has_own_activation)
   local model_type, section, prefix = document.model_type, document, ""
   local text_type = families.multimodal[model_type]
   if text_type and type(document.text_config) == "table" then
@@ -196,6 +198,7 @@ return function(document)
   end
 
   local config = { values = section, prefix = prefix, family = family, notes = {}, problems = {} }
+  config.has_own_activation = has_own_activation
   setmetatable(config, Config)
   if text_type then
     config:note("A multimodal model: this is the MLP of its language model.")

@@ -120,7 +120,12 @@ return function(source, options)
         problems[i].origin = "--set"
       end
     end
+    local before = #problems
     spec = check(given, problems)
+    for i = before + 1, #problems do
+      -- Only tracing the activation finds unknown names this late.
+      problems[i].key = problems[i].key or "activation"
+    end
   elseif finished then
     local message = "expected `return { name = ..., hidden = ..., ... }`, but it returns "
     problems[#problems + 1] = { message = message .. text.describe(given) }

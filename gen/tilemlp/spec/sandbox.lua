@@ -98,11 +98,23 @@ function sandbox.call(action)
   return nil, to_problem(result, line)
 end
 
+--- For sizes. It has no slope, so a formula may not use it.
+---@param name "floor"|"ceil"
+---@return fun(value: any): number
+local function rounding(name)
+  return function(value)
+    if type(value) ~= "number" then
+      error("math." .. name .. " takes a plain number, and cannot be part of a formula", 0)
+    end
+    return math[name](value)
+  end
+end
+
 --- Fresh tables, so that one spec cannot change what the next one sees.
 ---@return table
 local function new_environment()
   local environment = { ipairs = ipairs, pi = math.pi }
-  environment.math = { pi = math.pi, floor = math.floor, ceil = math.ceil }
+  environment.math = { pi = math.pi, floor = rounding("floor"), ceil = rounding("ceil") }
   for name, value in pairs(trace.functions) do
     environment[name] = value
   end

@@ -115,6 +115,18 @@ end
 local read_builtin =
   values.choice(text.sorted_keys(activations), activation_aliases, ", or a function")
 
+-- Other functions, not misspellings: the nearest built-in's name would be wrong advice.
+local NOT_BUILT_IN = {
+  elu = "relu(x) + exp(min(x, 0)) - 1",
+  hardswish = "x * clamp(x + 3, 0, 6) / 6",
+  leakyrelu = "0.99 * relu(x) + 0.01 * x",
+  mish = "x * tanh(log(1 + exp(min(x, 20))))",
+  relu6 = "clamp(x, 0, 6)",
+  selu = "1.05070099 * (relu(x) + 1.67326324 * (exp(min(x, 0)) - 1))",
+  sigmoid = "sigmoid(x)",
+  tanh = "tanh(x)",
+}
+
 ---@type tilemlp.Reader
 function schema.read_activation(value)
   if type(value) == "function" then
@@ -127,6 +139,9 @@ function schema.read_activation(value)
   elseif values.fold(value) == "geglu" or values.fold(value) == "gatedgelu" then
     local advice = ' is ambiguous: write "gelu" (exact) or "gelu_tanh" (as in Gemma and T5)'
     return nil, text.describe(value) .. advice
+  elseif NOT_BUILT_IN[values.fold(value)] then
+    local advice = "%s is not built in; set activation = function(x) return %s end"
+    return nil, advice:format(text.describe(value), NOT_BUILT_IN[values.fold(value)])
   end
   return read_builtin(value)
 end
