@@ -46,6 +46,17 @@ static void keeps_none_part_or_all(void **state) {
   }
 }
 
+/* The last block starts off a vector's boundary, and ends where the saved buffer does. */
+static void keeps_in_blocks_of_any_width(void **state) {
+  (void)state;
+  const problem *p = usual_problem();
+  scenario s = usual_scenario(p, TILEMLP_TILE_COUNT, 2);
+  s.options.path = TILEMLP_PATH_LIBRARY;
+  s.options.keep = TILEMLP_KEEP_ALL;
+  s.options.block = (p->intermediate - 2) | 1;
+  assert_int_equal(run_trial(p, s).info.blocks, 2);
+}
+
 static void keeps_for_some_gradients(void **state) {
   (void)state;
   const problem *p = usual_problem();
@@ -83,6 +94,7 @@ static void what_is_kept_is_not_recomputed(void **state) {
 int test_keep(void) {
   const struct CMUnitTest tests[] = {
       TEST(keeps_none_part_or_all),
+      TEST(keeps_in_blocks_of_any_width),
       TEST(keeps_for_some_gradients),
       TEST(what_is_kept_is_not_recomputed),
   };
