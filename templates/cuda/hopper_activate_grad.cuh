@@ -60,7 +60,7 @@ template <bool kKept> struct ActivateGrad {
     Corner corner{}, next{}; /* of the held item, and of the one being multiplied */
 
     DEVICE void fetch(const Consumer &consumer, int patch) const {
-      const Place there = (patch < kSlices ? corner : next).patch(patch % kSlices);
+      const Place there = patch < kSlices ? corner.patch(patch) : next.patch(patch - kSlices);
       Fetched::fetch(consumer, patch, there.inside(out.rows, out.units), [&](int side) {
         return kKept ? Pre::address(out.pre, side, there.row, there.col)
                      : at(out.value_grad, there.row, there.col);

@@ -209,9 +209,10 @@ struct Consumer {
     for (float &sum : sums) ptx::pin(sum);
   }
 
-  /* The last item's epilogue has no loop to hide in. */
+  /* The last item's epilogue has no loop to hide in. It runs once, from a cold instruction cache,
+   * so it is kept short. */
   template <class Epilogue> DEVICE void drain(Epilogue &epilogue) const {
-#pragma unroll(Epilogue::kUnroll)
+#pragma unroll 2
     for (int slice = 0; slice < Epilogue::kSlices; slice++) {
       epilogue.prepare_slice(slice);
       epilogue.run_slice(*this, slice);
