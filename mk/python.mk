@@ -26,7 +26,7 @@ test-python:
 	$(PYTHON) -m pytest -q $(PYTEST)
 
 test-python-gpu:
-	$(PYTHON) -m pytest -q --device cuda -n 6 --dist loadgroup --tb=short $(PYTEST)
+	$(PYTHON) -m pytest -q tests/python --device=cuda -n 6 --dist loadgroup --tb=short $(PYTEST)
 
 bench-binding bench-model:
 	@$(PYTHON) -m bench.$(@:bench-%=%) $(BENCH_FLAGS)
