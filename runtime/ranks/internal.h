@@ -247,8 +247,12 @@ void tilemlp_forget_gradients(tilemlp_ranks *ranks);
 
 /* ---- plans.c ---- */
 
-tilemlp_status tilemlp_propose_tiles(tilemlp_ranks *ranks, const tilemlp_batch_options *options,
-                                     tilemlp_demand *demand);
+void tilemlp_propose_tiles(tilemlp_ranks *ranks, const tilemlp_batch_options *options,
+                           tilemlp_demand *demand);
+
+/* Even under one policy: the rows that a budget affords depend on the width of a rank's slice. */
+bool tilemlp_demands_may_differ(const tilemlp_ranks *ranks, const tilemlp_batch_options *options);
+
 void tilemlp_adopt_tiles(tilemlp_batch *batch, tilemlp_demand demand);
 
 /* ---- tensor.c ---- */

@@ -97,38 +97,51 @@ static tilemlp_status fit_budget(const tilemlp_ranks *ranks, tilemlp_kind *kind,
                       kind->context->layer->name);
 }
 
+/* The demand is made even if the options are wrong: without a meeting this rank goes on, and has to
+ * run as many tiles as the others. */
 static tilemlp_status propose_split(const tilemlp_ranks *ranks, tilemlp_kind *kind,
                                     const tilemlp_batch_options *options, tilemlp_demand *demand) {
   const tilemlp_tile_policy tile = policy_of(kind, options);
   int64_t rows = tilemlp_ceil_div(AUTO_TILE_TOKENS, tilemlp_tile_tokens(ranks, 1));
-  if (tile.kind == TILEMLP_TILE_BUDGET) {
-    TILEMLP_TRY(fit_budget(ranks, kind, options, &rows));
-  } else { /* only to have the options checked */
-    TILEMLP_TRY(plan(kind, &kind->proposed, tile_options(ranks, kind, options, 0, 1)));
-  }
+
+  /* Without a budget, the plan is only to have the options checked. */
+  const tilemlp_status status =
+      tile.kind == TILEMLP_TILE_BUDGET
+          ? fit_budget(ranks, kind, options, &rows)
+          : plan(kind, &kind->proposed, tile_options(ranks, kind, options, 0, 1));
   if (tile.kind == TILEMLP_TILE_COUNT) {
     demand->least_tiles = tilemlp_max(demand->least_tiles, tile.value);
   } else {
-    rows = tile.kind == TILEMLP_TILE_ROWS ? tile.value : rows;
+    if (tile.kind == TILEMLP_TILE_ROWS && tile.value > 0) rows = tile.value;
     demand->most_rows = tilemlp_min(demand->most_rows, rows);
   }
-  return tilemlp_ok();
+  return status;
 }
 
-tilemlp_status tilemlp_propose_tiles(tilemlp_ranks *ranks, const tilemlp_batch_options *options,
-                                     tilemlp_demand *demand) {
+static tilemlp_status check_tokens(const tilemlp_batch_options *options) {
   const int64_t most = options->most_tokens ? options->most_tokens : INT64_C(1) << 36;
-  if (options->tokens < 0 || options->tokens > most) {
-    return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "tokens is %" PRId64 ", but must be 0 to %s%" PRId64,
-                        options->tokens, options->most_tokens ? "most_tokens, " : "", most);
+  if (options->tokens >= 0 && options->tokens <= most) return tilemlp_ok();
+  return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "tokens is %" PRId64 ", but must be 0 to %s%" PRId64,
+                      options->tokens, options->most_tokens ? "most_tokens, " : "", most);
+}
+
+void tilemlp_propose_tiles(tilemlp_ranks *ranks, const tilemlp_batch_options *options,
+                           tilemlp_demand *demand) {
+  if (tilemlp_note(ranks, check_tokens(options)).code == TILEMLP_OK) {
+    demand->tokens = options->tokens;
   }
-  demand->tokens = options->tokens;
   for (tilemlp_kind *kind = ranks->kinds; kind < ranks->kinds + ranks->kind_count; kind++) {
-    TILEMLP_TRY(tilemlp_is_split(ranks)
-                    ? propose_split(ranks, kind, options, demand)
-                    : plan(kind, &kind->agreed, whole_options(ranks, kind, options)));
+    tilemlp_note(ranks, tilemlp_is_split(ranks)
+                            ? propose_split(ranks, kind, options, demand)
+                            : plan(kind, &kind->agreed, whole_options(ranks, kind, options)));
   }
-  return tilemlp_ok();
+}
+
+bool tilemlp_demands_may_differ(const tilemlp_ranks *ranks, const tilemlp_batch_options *options) {
+  for (int32_t i = 0; tilemlp_is_split(ranks) && i < ranks->kind_count; i++) {
+    if (policy_of(&ranks->kinds[i], options).kind == TILEMLP_TILE_BUDGET) return true;
+  }
+  return false;
 }
 
 /* Earlier micro-batches may still be using the old one. */

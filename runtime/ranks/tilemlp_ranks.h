@@ -174,7 +174,8 @@ typedef struct tilemlp_batch_options {
   bool evaluation; /* no backward follows, and gradients stay as they are */
 
   /* If positive, nothing is exchanged and failures wait for finish. The caller vouches that this
-   * is the most tokens of any rank of the tensor axis, and that all use one tile policy. */
+   * is the most tokens of any rank of the tensor axis, and that all use one tile policy.
+   * A budget on a tensor axis is agreed all the same, since slices differ in width. */
   int64_t most_tokens;
 } tilemlp_batch_options;
 

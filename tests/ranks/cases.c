@@ -63,6 +63,28 @@ void tiles_mismatch_without_agreement(void) {
   model_destroy(m);
 }
 
+/* The same budget affords a rank with a thinner slice taller tiles, even if tokens are known. */
+void one_budget_over_uneven_slices(void) {
+  model *m = chain_of(NARROW, 1);
+  tilemlp_ranks_config config = config_for(TENSOR);
+  config.grads_in_weights_type = true;
+  require_ok("start", model_start(m, config));
+  int accepted = 0;
+  for (int64_t budget = 1 << 15; budget <= 1 << 30;
+       budget += everyone.slow ? 7 * budget : budget / 8) {
+    tilemlp_batch_options options = in_tiles(TILEMLP_TILE_BUDGET, budget);
+    options.tokens = options.most_tokens = 4096;
+    tilemlp_batch *batch = NULL;
+    tilemlp_batch_info info = TILEMLP_INIT(tilemlp_batch_info);
+    if (tilemlp_ranks_agree(m->ranks, &options, &batch).code != TILEMLP_OK) continue;
+    require_ok("describe", tilemlp_batch_describe(batch, &info));
+    accepted += tilemlp_ranks_finish(batch).code == TILEMLP_OK;
+    EXPECT(least_of_all(info.rows) == most_of_all(info.rows));
+  }
+  EXPECT(accepted > 0);
+  model_destroy(m);
+}
+
 /* A letter for each collective: M for a meeting, G, R and S for an all-gather, an all-reduce and a
  * reduce-scatter of `count` fp32 elements, and ? for any other. Spaces are for the reader. */
 static void expect_collectives(const char *pattern, int64_t count) {

@@ -63,9 +63,7 @@ typedef struct trial {
   tilemlp_args args;
 } trial;
 
-static trial begin(model *m) {
-  tilemlp_batch_options options = in_tiles(TILEMLP_TILE_COUNT, everyone.slow ? 1 : 2);
-  options.tokens = 8;
+static trial begin_with(model *m, tilemlp_batch_options options) {
   trial run = {.args = TILEMLP_INIT(tilemlp_args)};
   tilemlp_batch_info info = TILEMLP_INIT(tilemlp_batch_info);
   require_ok("agree", tilemlp_ranks_agree(m->ranks, &options, &run.batch));
@@ -75,6 +73,12 @@ static trial begin(model *m) {
   run.args.y = run.args.dx = pass_buffer(&run.memory, bytes);
   run.args.workspace = pass_buffer(&run.memory, run.args.workspace_bytes = info.workspace_bytes);
   return run;
+}
+
+static trial begin(model *m) {
+  tilemlp_batch_options options = in_tiles(TILEMLP_TILE_COUNT, everyone.slow ? 1 : 2);
+  options.tokens = 8;
+  return begin_with(m, options);
 }
 
 static tilemlp_status end(trial *run) {
@@ -119,6 +123,23 @@ void one_bad_rank(void) {
     train(m, tokens_for(UNEVEN), in_tiles(TILEMLP_TILE_COUNT, 1));
     model_destroy(m);
   }
+}
+
+/* The others do not hear of it until finish, so it has to run as many tiles as they do. */
+void one_bad_rank_without_agreement(void) {
+  model *m = chain_of(PLAIN, 1);
+  require_ok("start", model_start(m, config_for(TENSOR)));
+  for (int bad_path = 0; bad_path < 2; bad_path++) {
+    tilemlp_batch_options options = in_tiles(TILEMLP_TILE_ROWS, 4);
+    options.tokens = options.most_tokens = 8;
+    if (is_culprit() && bad_path) options.path = (tilemlp_path)3;
+    if (is_culprit() && !bad_path) options.tokens++;
+    trial run = begin_with(m, options);
+    tilemlp_run_mlp(run.batch, 0, TILEMLP_FORWARD, &run.args);
+    expect_blame(end(&run), TILEMLP_BAD_ARGUMENT, bad_path ? "path" : "tokens is 9");
+  }
+  train(m, tokens_for(UNEVEN), in_tiles(TILEMLP_TILE_COUNT, 1));
+  model_destroy(m);
 }
 
 void calls_out_of_order(void) {

@@ -12,6 +12,7 @@
   TEST(options, frozen_weights_and_two_specs)                                                      \
   TEST(cases, tile_counts_agree)                                                                   \
   TEST(cases, tiles_mismatch_without_agreement)                                                    \
+  TEST(cases, one_budget_over_uneven_slices)                                                       \
   TEST(cases, exact_collectives_for_any_tiles)                                                     \
   TEST(cases, weights_outlive_their_backward)                                                      \
   TEST(cases, reused_module_in_a_group)                                                            \
@@ -19,6 +20,7 @@
   TEST(property, random_models)                                                                    \
   TEST(failures, ranks_that_differ)                                                                \
   TEST(failures, one_bad_rank)                                                                     \
+  TEST(failures, one_bad_rank_without_agreement)                                                   \
   TEST(failures, calls_out_of_order)                                                               \
   TEST(failures, overlaps_are_refused)                                                             \
   TEST(failures, a_rank_never_arrives) /* last: it ends the communicators */
