@@ -12,7 +12,7 @@ need_gpu = $(has_gpu) || { echo "$@ needs an NVIDIA GPU, and nvidia-smi finds no
 
 # The tests that reach each kind of memory access, for where a sanitizer makes the rest too slow.
 memory_suites = tiles/one_two tiles/more tiles/no_tokens gradients/adds gradients/fp32 \
-  keep/keeps_none calls/unaligned calls/partial
+  keep/keeps_none keep/keeps_in_blocks calls/unaligned calls/partial
 
 test: test-gen test-cpu test-sanitize test-nvcc
 test-gpu: test-gpu-layer

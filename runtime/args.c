@@ -42,6 +42,11 @@ static tilemlp_status check_unused(const tilemlp_plan *plan, const tilemlp_args 
                         "%s is tied to %s, so its pointers must be null or the same as those", name,
                         tilemlp_param_name(owner));
   }
+  if (backward && args->add_grads[param] && !args->add_grads[owner]) {
+    return tilemlp_fail(TILEMLP_BAD_ARGUMENT,
+                        "%s is tied to %s, so add_grads must be set for that too", name,
+                        tilemlp_param_name(owner));
+  }
   if (weight && plan->context->shapes[owner].rows == 0) {
     return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "a weight is given for %s, which %s does not have",
                         name, layer->name);

@@ -200,7 +200,7 @@ tilemlp_status tilemlp_choose_tiles(tilemlp_plan *plan) {
   if (plan->workspace_bytes <= budget) return tilemlp_ok();
   return tilemlp_fail(TILEMLP_TOO_SMALL,
                       "the budget of %" PRId64 " bytes is too small for one tile: %s needs %" PRId64
-                      " bytes for %" PRId64 " tokens",
+                      " bytes for %" PRId64 " tokens, and is much faster with some more",
                       budget, plan->context->layer->name, plan->workspace_bytes,
                       plan->options.tokens);
 }

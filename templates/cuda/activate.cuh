@@ -38,10 +38,13 @@ struct Pre {
     return LAYER_PAIRED ? at(m[0], row, (2 * unit) + (side * kChunk)) : at(m[side], row, unit);
   }
 
-  DEVICE void load(const tilemlp_matrix *m, int64_t row, int64_t unit) {
+  /* Reads no more than `left` units: what was kept may end with them. */
+  DEVICE void load(const tilemlp_matrix *m, int64_t row, int64_t unit, int64_t left) {
 #pragma unroll
-    for (int side = 0; side < kSides; side++)
-      chunks[side] = load_unaligned(address(m, side, row, unit));
+    for (int side = 0; side < kSides; side++) {
+      chunks[side] = load_unaligned(address(m, side, row, unit),
+                                    LAYER_PAIRED ? (2 * left) - (int64_t{side} * kChunk) : left);
+    }
   }
 
   DEVICE void store(const tilemlp_matrix *m, int64_t row, int64_t unit) const {

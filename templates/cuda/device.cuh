@@ -75,6 +75,10 @@ inline const char *fill_state(State &state, const tilemlp_config *config, tileml
   STEP(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, state.device));
   STEP(cudaDeviceGetAttribute(&available, cudaDevAttrMultiProcessorCount, state.device));
   if (major < 8) return "the card is older than sm_80";
+  cudaFuncAttributes any_kernel{};
+  if (cudaFuncGetAttributes(&any_kernel, merge_kernel) != cudaSuccess) {
+    return "the bundle has no code for this card: rebuild it with another CUDA_ARCH";
+  }
   state.shares_card = config->multiprocessors > 0 && config->multiprocessors < available;
   state.multiprocessors = state.shares_card ? config->multiprocessors : available;
   if (LAYER_FP32 && config->tf32) state.compute_type = CUBLAS_COMPUTE_32F_FAST_TF32;

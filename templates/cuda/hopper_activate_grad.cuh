@@ -67,7 +67,7 @@ template <bool kKept> struct ActivateGrad {
       });
     }
 
-    DEVICE void prepare_slice(int) const {}
+    DEVICE void prepare_slice(int /*slice*/) const {}
 
     DEVICE void run_slice(const Consumer &consumer, int slice) {
       Pre pre;

@@ -31,7 +31,8 @@ struct Backprojection {
 
   /* Multiplies while `epilogue` runs, then holds the result. */
   template <class Epilogue>
-  DEVICE void consume(Consumer &consumer, const Operands &, const Item &, Epilogue &epilogue) {
+  DEVICE void consume(Consumer &consumer, const Operands & /*from*/, const Item & /*item*/,
+                      Epilogue &epilogue) {
     Accumulators<kUnits> sums;
     consumer.multiply<true, kWeightKMajor>(sums, kHiddenSteps, epilogue);
 #pragma unroll

@@ -22,7 +22,7 @@ template <class Multiplied, class Store> struct MultiplyAndStore {
     Factor factor{};
     Corner corner{};
 
-    DEVICE void prepare_slice(int) const {}
+    DEVICE void prepare_slice(int /*slice*/) const {}
 
     DEVICE void run_slice(const Consumer &consumer, int slice) {
       const Place here = corner.patch(slice);

@@ -7,6 +7,10 @@
 #include <cudaTypedefs.h>
 #include <cuda_runtime.h>
 
+#if CUDART_VERSION < 12050
+#error "tilemlp needs CUDA 12.5 or later"
+#endif
+
 #define STEP(call)                                                                                 \
   do {                                                                                             \
     if (const char *failure = why_failed(call)) return failure;                                    \

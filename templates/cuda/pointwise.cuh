@@ -29,12 +29,12 @@ template <class Body> DEVICE void for_my_rows(int64_t rows, int64_t cols, Body b
     body(row, col);
 }
 
-/* The buffers' rows are padded to whole chunks, so a ragged last chunk needs no care. */
+/* Rows in the workspace are padded to whole chunks, so a ragged last chunk is stored whole. */
 template <bool kBackward> __global__ void activate_kernel(const tilemlp_pointwise p) {
   for_my_rows(p.rows, ceil_div<int64_t>(p.units, kChunk), [&](int64_t row, int64_t chunk) {
     const int64_t unit = chunk * kChunk;
     Pre pre;
-    pre.load(p.pre, row, unit);
+    pre.load(p.pre, row, unit, p.units - unit);
     if constexpr (kBackward) {
       store_activation_grad(p, row, unit, pre, load_chunk(at(p.value_grad, row, unit)));
     } else {

@@ -252,6 +252,7 @@ static void buffers_that_nothing_would_use(void **state) {
   if (p->layer->tie_gate || p->layer->tie_down) {
     const int tied = p->layer->tie_gate ? TILEMLP_GATE : TILEMLP_DOWN;
     REFUSE_CALL(t, tilemlp_forward, weights[tied], spare.data, BAD_ARGUMENT, "tied to up");
+    REFUSE_CALL(t, tilemlp_backward, add_grads[tied], true, BAD_ARGUMENT, "add_grads");
   }
   buffer_expect(&spare, NULL, "the unused buffer");
   buffer_free(&spare);
