@@ -129,14 +129,14 @@ void one_bad_rank(void) {
 void one_bad_rank_without_agreement(void) {
   model *m = chain_of(PLAIN, 1);
   require_ok("start", model_start(m, config_for(TENSOR)));
-  for (int bad_path = 0; bad_path < 2; bad_path++) {
+  for (int bad_keep = 0; bad_keep < 2; bad_keep++) {
     tilemlp_batch_options options = in_tiles(TILEMLP_TILE_ROWS, 4);
     options.tokens = options.most_tokens = 8;
-    if (is_culprit() && bad_path) options.path = (tilemlp_path)3;
-    if (is_culprit() && !bad_path) options.tokens++;
+    if (is_culprit() && bad_keep) options.keep = -5;
+    if (is_culprit() && !bad_keep) options.tokens++;
     trial run = begin_with(m, options);
     tilemlp_run_mlp(run.batch, 0, TILEMLP_FORWARD, &run.args);
-    expect_blame(end(&run), TILEMLP_BAD_ARGUMENT, bad_path ? "path" : "tokens is 9");
+    expect_blame(end(&run), TILEMLP_BAD_ARGUMENT, bad_keep ? "keep" : "tokens is 9");
   }
   train(m, tokens_for(UNEVEN), in_tiles(TILEMLP_TILE_COUNT, 1));
   model_destroy(m);
