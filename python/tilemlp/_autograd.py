@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 Grads = Sequence[Tensor | None]
 
@@ -60,6 +61,14 @@ def wanted_grads(inputs: Sequence[Tensor]) -> list[bool]:
 def record(step: Step, saved: Sequence[Tensor]) -> Tensor:
     """Runs `step` forward, and later backward for those of `saved` that require a gradient."""
     return TiledMLP.apply(step, Save.apply(*saved), *saved)
+
+
+TRANSFORMED = "it runs under a torch.func transform or forward-mode differentiation"
+
+
+def is_transformed() -> bool:
+    """Neither can see into a tiled block, and a tangent would be dropped without a word."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def autocast_type(device: torch.device) -> torch.dtype | None:

@@ -103,7 +103,9 @@ def without_last_product(module: nn.Module, formula: Formula) -> list[Slot]:
     is_lora = (kind.__module__, kind.__name__) == ("peft.tuners.lora.layer", "Linear")
     if is_lora and not getattr(down, "lora_variant", True):
         layer = down.base_layer
-    after = [*down.named_modules(), *((n, module.get_submodule(n)) for n in formula.trailing)]
+    # Only the projections are known to come before it.
+    before = formula.linears[:-1]
+    after = [(n, m) for n, m in module.named_modules() if n and n.partition(".")[0] not in before]
     if weight_order(layer) != "out_in" or _first_intercepted(after) is not None:
         return []
     if _has_global_hooks() or not _generated.is_plain(layer.weight):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tilemlp import _children, _generated, _generic, _recognise, _replay, _sharding
+from tilemlp import _autograd, _children, _generated, _generic, _recognise, _replay, _sharding
 from tilemlp._policy import Policy
 from tilemlp._standin import linear_sizes
 
@@ -146,8 +146,8 @@ class Forward:
 
     @torch.compiler.disable
     def _choose(self, x: Tensor) -> Tensor:
-        if torch._C._are_functorch_transforms_active():
-            return self._untiled("it runs under a torch.func transform", (x,), {})
+        if _autograd.is_transformed():
+            return self._untiled(_autograd.TRANSFORMED, (x,), {})
         if x.is_nested:
             return self._untiled("its input is a nested tensor", (x,), {})
         if self._is_stale():

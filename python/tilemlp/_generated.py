@@ -190,4 +190,6 @@ def mlp(
     inputs = [x, *with_biases(weights, biases, "out_in")]
     if problem := obstacle(inputs):
         raise TypeError(f"tilemlp.mlp: {problem}")
+    if not torch.compiler.is_compiling() and _autograd.is_transformed():
+        raise RuntimeError(f"tilemlp.mlp: {_autograd.TRANSFORMED}; tilemlp.MLP can, untiled")
     return run(inputs, activation, "ungated" if gate is None else "separate", "out_in", policy)

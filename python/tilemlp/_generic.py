@@ -1,11 +1,13 @@
 """The generic path: any token-wise function, a tile at a time, with autograd inside each tile."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from tilemlp import _autograd, _sharding
 from tilemlp._capi import TileKind
@@ -13,6 +15,7 @@ from tilemlp._policy import Policy, Size, read_policy
 from tilemlp._replay import Circumstances, Slot, module_slots
 
 Block = Callable[[Tensor], Tensor]
+Edge = tuple[Any, int]  # a node of autograd's graph, and the number of one of its results
 
 _DEFAULT_ROWS = 4096
 
@@ -57,22 +60,40 @@ def _tile_count(policy: Policy, x: Tensor, params: Sequence[Tensor]) -> int:
     return max(1, -(-tokens // rows))
 
 
-def _require_listed(y: Tensor, sources: Sequence[Tensor]) -> None:
-    """A trainable tensor that the block reads unannounced would silently get no gradient."""
-    seen = {torch.autograd.graph.get_gradient_edge(source).node for source in sources}
-    pending = [y.grad_fn]
+def _edge(tensor: Tensor) -> Edge:
+    edge = get_gradient_edge(tensor)
+    return edge.node, edge.output_nr
+
+
+def _upstream(edges: Iterable[Edge], stops: set[Edge]) -> Iterator[Edge]:
+    """Those edges and all that lead to them, but nothing behind one of `stops`."""
+    pending, seen = list(edges), set()
     while pending:
-        node = pending.pop()
-        if node is None or node in seen:
-            continue
-        if hasattr(node, "variable"):
+        edge = pending.pop()
+        if edge[0] is not None and edge not in seen:
+            seen.add(edge)
+            yield edge
+            pending += [] if edge in stops else edge[0].next_functions
+
+
+def _require_listed(y: Tensor, sources: Sequence[Tensor]) -> None:
+    """Else a gradient would silently be missing, or reach its tensor along two ways."""
+    listed, behind = set(map(_edge, sources)), []
+    for edge in _upstream([_edge(y)], listed):
+        node = edge[0]
+        if edge in listed:
+            behind += node.next_functions
+        elif hasattr(node, "variable"):
             raise RuntimeError(
                 f"tilemlp: the block uses a tensor of shape {tuple(node.variable.shape)} that "
                 "requires a gradient but is not among its parameters; list it in params, or "
-                "register it on the module"
+                "register it on the module. Under FSDP1, pass a method of the module as the block"
             )
-        seen.add(node)
-        pending += [source for source, _ in node.next_functions]
+    if not listed.isdisjoint(_upstream(behind, listed)):
+        raise RuntimeError(
+            "tilemlp: one of the block's parameters was computed from another, whose gradient "
+            "would count it twice; compute it inside the block instead"
+        )
 
 
 @dataclass
@@ -105,6 +126,8 @@ class _Step:
         x = saved[0]
         for index, tile in enumerate(self._tiles(x.detach())):
             result = self._run(tile)
+            if torch.is_grad_enabled() and result.requires_grad:  # though nothing listed does
+                _require_listed(result, [])
             if index == 0:
                 y = result.new_empty(*x.shape[:-1], result.shape[-1])
                 y_tiles = self._tiles(y)
@@ -117,7 +140,7 @@ class _Step:
         sources = [tile, *self.params] if wants_dx else self.params
         with torch.enable_grad():
             result = self._run(tile.view_as(tile))  # hooks may not expect a leaf
-            if first:
+            if first and result.requires_grad:
                 _require_listed(result, sources)
         if not result.requires_grad:
             return [None] * (1 + len(self.params))
@@ -209,7 +232,8 @@ def tiled(
     tensors += tensors_in(slots)
 
     called = [] if module is None else list(module.named_modules())[0 if fn is module else 1 :]
-    if problem := obstacle(called, tensors):
+    problem = _autograd.TRANSFORMED if _autograd.is_transformed() else obstacle(called, tensors)
+    if problem:
         warn_untiled(problem)
         return fn(x)
     return fn(x) if x.is_meta else run(fn, x, tensors, slots, policy)

@@ -90,6 +90,11 @@ def layer_of(form: Form, x: Tensor, params: Sequence[Tensor]) -> Layer:
     first = weight_count - 1
     shapes = [(width, hidden)[::step]] * first + [down.shape] + [(width,)] * first + [(hidden,)]
     for param, tensor, shape in zip(layer.params, params, shapes, strict=False):
+        if tensor.is_cuda and x.is_cuda and tensor.device != x.device:
+            raise ValueError(
+                f"tilemlp: {param.name.lower()} is on {tensor.device}, but x on {x.device}. "
+                "nn.DataParallel is not supported: start a process for each card, with torchrun"
+            )
         if tensor.shape != shape or tensor.device != x.device:
             raise ValueError(
                 f"tilemlp: {param.name.lower()} has shape {tuple(tensor.shape)} on "

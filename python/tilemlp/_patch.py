@@ -62,6 +62,8 @@ def _visit(
             return
         if not type(module).__name__.endswith("Attention"):  # whose sizes may fit by chance
             report.skipped[name] = forward.finding.reason
+    if earlier := installed(module):  # what it found no longer holds
+        earlier.remove()
 
     entries = len(report._forwards) + len(report.skipped)
     is_new = [child not in seen for child in module.children()]

@@ -165,7 +165,7 @@ def _place_dropouts(stand_in: StandIn, formula: Formula, x: Tensor, y: Tensor) -
 def _find_formula(stand_in: StandIn, candidates: list[Formula], hidden: int) -> Finding:
     if stand_in.other_tensors:
         return Finding(True, reason=f"it also holds {stand_in.other_tensors[0]}")
-    scales = torch.tensor(_SCALES, dtype=torch.float64).repeat(max(1, 256 // hidden))
+    scales = torch.as_tensor(_SCALES, dtype=torch.float64).repeat(max(1, 256 // hidden))
     x = _standin.noise(1, len(scales), hidden) * scales[:, None]
     stand_in.set_training(False)
     y = stand_in.forward(x.clone())

@@ -33,7 +33,8 @@ def linear_sizes(module: nn.Module | None) -> tuple[int, int] | None:
 
 
 def noise(*shape: int) -> Tensor:
-    return torch.randn(shape, dtype=torch.float64)
+    """Not from `randn`, whose type and device DeepSpeed overrides while it builds a model."""
+    return torch.normal(0.0, 1.0, shape, dtype=torch.float64)
 
 
 class Linear(nn.Module):
@@ -76,7 +77,7 @@ def _like(tensor: Tensor) -> Tensor:
         raise ValueError(f"it holds a tensor of shape {tuple(shape)} outside its linear layers")
     if tensor.is_floating_point():
         return 0.5 + noise(*shape).abs()
-    return torch.ones(shape, dtype=tensor.dtype)
+    return torch.ones(shape, dtype=tensor.dtype, device="cpu")
 
 
 class StandIn:

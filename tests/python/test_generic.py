@@ -177,3 +177,29 @@ def test_tiled_refuses_what_it_would_get_wrong():
         tilemlp.tiled(lambda x: x.sum(0), x, ())
     with pytest.raises(TypeError, match="params"):
         tilemlp.tiled(torch.sin, x)
+
+
+def test_tiled_misses_no_gradient_and_counts_none_twice():
+    weight = torch.randn(HIDDEN, HIDDEN, device=DEVICE, requires_grad=True)
+    x, derived, (first, second) = tokens(9), weight.T, weight.chunk(2)
+    with pytest.raises(RuntimeError, match="not among its parameters"):
+        tilemlp.tiled(lambda x: x @ weight, x, (), count=3)
+    with pytest.raises(RuntimeError, match="not among its parameters"):
+        tilemlp.tiled(lambda x: x @ (first + second).T, x, [first], count=3).sum().backward()
+
+    def block(x):
+        return (x @ weight).tanh() @ derived
+
+    with pytest.raises(RuntimeError, match="computed from another"):
+        tilemlp.tiled(block, x, [weight, derived], count=3).sum().backward()
+    (actual,) = torch.autograd.grad(tilemlp.tiled(block, x, [weight], count=3).sum(), weight)
+    (expected,) = torch.autograd.grad(block(x).sum(), weight)
+    assert support.error(actual, expected) <= 1e-5
+
+
+def test_a_hook_after_the_last_product_sees_its_value():
+    block = inner_dropout().append(nn.Identity()).eval()
+    block[-1].register_forward_hook(lambda _, __, out: out.tanh())
+    model, plain, _ = twins(block, rows=5)
+    x = tokens(12)
+    assert_same(step(model, x), step(plain, x))

@@ -8,6 +8,7 @@ import support
 import tilemlp
 import torch
 from support import DEVICE, Gated, assert_same, block_for, step, tokens, twins
+from torch.autograd import forward_ad
 
 both_paths = pytest.mark.parametrize("path", ["generated", "generic"])
 
@@ -175,3 +176,15 @@ def test_bad_tensors_never_reach_c():
     ]:
         with pytest.raises(kind, match=words):
             tilemlp.mlp(**({"x": x} | good | changes))
+
+
+def test_forward_mode_keeps_its_tangent_or_is_refused():
+    model, plain, _ = twins(Gated().requires_grad_(False), count=2)
+    with forward_ad.dual_level():
+        x = forward_ad.make_dual(tokens(5), tokens(5))
+        expected = forward_ad.unpack_dual(plain(x))._asdict()
+        with pytest.warns(UserWarning, match="untiled"):
+            assert_same(forward_ad.unpack_dual(model(x))._asdict(), expected)
+        assert_same(forward_ad.unpack_dual(tilemlp.tiled(plain, x, count=2))._asdict(), expected)
+        with pytest.raises(RuntimeError, match="forward-mode"):
+            tilemlp.mlp(x, gate=plain.gate.weight, up=plain.up.weight, down=plain.down.weight)

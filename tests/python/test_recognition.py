@@ -196,3 +196,32 @@ def test_the_report_shows_a_patch_that_never_ran():
         "  generated  1: silu, gated; never ran",
         "  generated  2: silu, gated; never ran; its forward has since been replaced",
     ]
+
+
+def test_patching_again_takes_back_a_patch_that_no_longer_holds():
+    class Configured(Gated):
+        def forward(self, x):
+            y = super().forward(x)
+            return y.cumsum(-2) if self.config["running"] else y
+
+    block = Configured()
+    block.config = {"running": False}
+    model, plain, _ = twins(block)
+    model.config["running"] = plain.config["running"] = True
+    with pytest.warns(UserWarning, match="other tokens"):
+        tilemlp.patch(model)
+    x = tokens(12)
+    assert_same(step(model, x), step(plain, x))
+
+
+def test_examining_while_deepspeed_builds_the_model(monkeypatch):
+    """`zero.Init` replaces these functions, to make tensors in its own type and on its device."""
+    block = Gated()
+    for name in ("tensor", "empty", "zeros", "ones", "full", "arange", "eye", "randn"):
+
+        def replaced(*args, real=getattr(torch, name), **kwargs):  # noqa: B008
+            made = real(*args, **{"device": "meta"} | kwargs)
+            return made.bfloat16() if made.is_floating_point() else made
+
+        monkeypatch.setattr(torch, name, replaced)
+    assert tilemlp.patch(block).generated == [""]
