@@ -154,6 +154,11 @@ class Zero3(Wrapper):
         self.model.backward(2 * loss)  # it averages over the micro-batches
         self.model.step()
 
+        # DeepSpeed 0.19.6 gathers on a stream that does not wait for the step. On a busy card, the
+        # first layer of the next forward then gets another rank's old shard.
+        if self.model.device.type == "cuda":
+            torch.cuda.synchronize()
+
     def check_released(self, released):
         """Once it has seen a pass, prefetching has them back for backward before forward ends."""
         assert all(released[:1] if self.prefetch else released), released
