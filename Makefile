@@ -27,7 +27,7 @@ NEEDS_test-model = $(NEEDS_test-gpu) $(NEEDS_fixtures) python:transformers=trans
 NEEDS_format = command:git=git command:clang-format-22=clang-format-22 \
   conda:stylua=stylua=2.5.2 python:ruff=ruff==0.17.8
 NEEDS_lint = $(NEEDS_format) header:cmocka.h=libcmocka-dev command:luacheck=lua-check \
-  command:clang-tidy-22=clang-tidy-22 command:shellcheck=shellcheck command:mpicc=libopenmpi-dev \
+  command:busted=lua-busted command:clang-tidy-22=clang-tidy-22 command:shellcheck=shellcheck command:mpicc=libopenmpi-dev \
   conda:lua-language-server=lua-language-server=3.17.1 python:mypy=mypy==2.5.0
 
 # Goals run in the order given, so that `setup` comes first; each is parallel within.
