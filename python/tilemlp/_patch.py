@@ -28,7 +28,8 @@ def _why_not_generated(forward: Forward) -> str | None:
     for param in params:
         if param.dtype not in DTYPES:
             return f"there are no kernels for {param.dtype}"
-        is_shard = _sharding.is_distributed(param) or hasattr(param, "_is_flat_param")
+        marks = ("_is_flat_param", "fsdp_pre_all_gather")  # FSDP1's, and `quantize_gather`'s
+        is_shard = _sharding.is_distributed(param) or any(hasattr(param, mark) for mark in marks)
         if not is_shard and not _generated.is_plain(param):
             return f"a weight is a {type(param).__name__}"
     return None

@@ -228,6 +228,7 @@ def training(mesh, format):
     calls.insert(mesh.size() % 3, lambda: reports.append(tilemlp.patch(model, rows=4)))
     for call in calls:  # patched first, second or last
         call()
+    assert reports[0].generated and not reports[0].generic
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2, foreach=format == "fp8")
     alone = torch.optim.AdamW(whole.parameters(), 1e-2)
     for step in range(2):
