@@ -113,13 +113,15 @@ static double hidden_cost(const tilemlp_plan *plan, int64_t rows, int64_t units)
   const double kept = (double)plan->kept_rows / (double)plan->options.tokens;
   if (!plan->needs_value && !plan->needs_pre_grad) return 0;
   const double backproject = product_cost(plan, rows, units, hidden);
-  double recomputing = backproject + product_cost(plan, rows, pre * units, hidden);
+  double recomputing = 0;
   if (plan->fused) {
     /* G and U start in dA's last wave. */
     launch both = {0};
     add_product(&both, plan, rows, units, hidden);
     add_product(&both, plan, rows, pre * units, hidden);
     recomputing = finish(&both, plan) + (tilemlp_plan_machine(plan)->launch_seconds / 2);
+  } else {
+    recomputing = backproject + product_cost(plan, rows, pre * units, hidden);
   }
   return (kept * backproject) + ((1 - kept) * recomputing) +
          pointwise_cost(plan, rows, units, 2 * (pre + 1));
