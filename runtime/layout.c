@@ -39,7 +39,7 @@ tilemlp_shape tilemlp_open_shape(const tilemlp_plan *plan, const tilemlp_schedul
 }
 
 /* Staging grows with the body, so that a small budget is not spent on it. The fused path needs it
- * only for calls that fall back to the library. */
+ * only for its counters, and for calls that fall back to the library. */
 static void add_staging(const tilemlp_plan *plan, tilemlp_layout *layout, int64_t body_bytes) {
   const tilemlp_machine *machine = tilemlp_plan_machine(plan);
   const int64_t share = body_bytes / (plan->fused ? 64 : 8);

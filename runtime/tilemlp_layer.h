@@ -168,7 +168,7 @@ typedef struct tilemlp_target {
 
   /* The fused path; NULL on a target without one. `pre` stays in registers, and fused_activate
    * also stores it where its data is not NULL. fused_activate_grad reads `pre` instead of
-   * recomputing it if `project` is NULL. */
+   * recomputing it if `project` is NULL, and otherwise passes dA through `value_grad`. */
   const char *(*fused_activate)(const tilemlp_queue *queue, const tilemlp_product *project,
                                 const tilemlp_pointwise *pointwise);
   const char *(*fused_activate_grad)(const tilemlp_queue *queue, const tilemlp_product *project,

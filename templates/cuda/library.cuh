@@ -11,8 +11,8 @@ constexpr cudaDataType kCublasElement = LAYER_BF16   ? CUDA_R_16BF
                                         : LAYER_FP16 ? CUDA_R_16F
                                                      : CUDA_R_32F;
 
-/* The least that cuBLAS asks for. With more it may split a product along its depth, and cuBLAS 13.0
- * then loses the last token of some weight gradients: 264 x 328 over 4097 tokens, on an H200. */
+/* The least that cuBLAS asks for. With more, cuBLAS 13.0 gets some weight gradients wrong, probably
+ * by splitting them along their depth: 264 x 328 over 4097 tokens, on an H200. */
 constexpr int64_t kCublasBytes = 16 << 10;
 
 template <class T>
