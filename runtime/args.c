@@ -122,10 +122,10 @@ tilemlp_status tilemlp_check_args(const tilemlp_plan *plan, const tilemlp_args *
     TILEMLP_TRY(check_buffer(one, all.list));
     if (!*fused || one->alignment == 1 || (uintptr_t)one->data % TILEMLP_VECTOR_BYTES == 0)
       continue;
-    if (plan->options.path == TILEMLP_PATH_FUSED) {
-      return tilemlp_fail(TILEMLP_UNSUPPORTED,
-                          "%s%s is not 16-byte aligned, as the fused path needs", one->prefix,
-                          one->name);
+    const bool fp8 = plan->context->layer->fp8;
+    if (fp8 || plan->options.path == TILEMLP_PATH_FUSED) {
+      return tilemlp_fail(TILEMLP_UNSUPPORTED, "%s%s is not 16-byte aligned, as %s needs",
+                          one->prefix, one->name, fp8 ? "FP8" : "the fused path");
     }
     *fused = false;
   }

@@ -53,6 +53,12 @@ static tilemlp_status check_config(const tilemlp_layer *layer, const tilemlp_con
                         " units",
                         config->intermediate, layer->name, layer->intermediate);
   }
+  if (layer->fp8 && config->intermediate % TILEMLP_FP8_GRAIN) {
+    return tilemlp_fail(TILEMLP_UNSUPPORTED,
+                        "a slice of %" PRId64
+                        " units cannot compute in FP8, which needs a multiple of %d",
+                        config->intermediate, TILEMLP_FP8_GRAIN);
+  }
   if (config->multiprocessors < 0) {
     return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "config.multiprocessors is negative: %" PRId32,
                         config->multiprocessors);
@@ -90,6 +96,13 @@ tilemlp_status tilemlp_create(const tilemlp_layer *layer, const tilemlp_config *
     free(made);
     return tilemlp_fail(TILEMLP_DEVICE_ERROR, "cannot open the %s target: %s", layer->target->name,
                         error);
+  }
+  const char *why_not = made->device.why_not_fused;
+  if (layer->fp8 && why_not) {
+    layer->target->close(made->device.state);
+    free(made);
+    return tilemlp_fail(TILEMLP_UNSUPPORTED, "%s cannot compute in FP8 here: %s", layer->name,
+                        why_not);
   }
 
   made->layer = layer;

@@ -32,7 +32,8 @@ static void add_product(launch *into, const tilemlp_plan *plan, int64_t m, int64
   into->products[at].seconds = seconds;
 
   const double elements = ((double)(m + n) * (double)k) + ((double)m * (double)n);
-  into->bytes += elements * (double)tilemlp_dtype_bytes(plan->context->layer->dtype);
+  const tilemlp_layer *layer = plan->context->layer;
+  into->bytes += elements * (double)(layer->fp8 ? 1 : tilemlp_dtype_bytes(layer->dtype));
 }
 
 /* Workers that come free at the same time. A product's last items split one such team in two. */
@@ -134,8 +135,7 @@ static double backward_tile_cost(const tilemlp_plan *plan, int64_t rows, int64_t
   launch together = {0};
   for (const tilemlp_step *step = layer->steps; step < layer->steps + layer->step_count; step++) {
     if (step->stage != TILEMLP_STAGE_GRADIENT || !tilemlp_wanted(plan, step)) continue;
-    const tilemlp_view *left = step->terms[0][0];
-    const tilemlp_axis summed = left->rows == step->out->rows ? left->cols : left->rows;
+    const tilemlp_axis summed = tilemlp_summed_axis(step->terms[0][0], step->out->rows);
     add_product(&together, plan, tilemlp_extent(layer, step->out->rows, rows, units),
                 tilemlp_extent(layer, step->out->cols, rows, units),
                 tilemlp_extent(layer, summed, rows, units) * tilemlp_term_count(step));

@@ -52,6 +52,11 @@ static void add_staging(const tilemlp_plan *plan, tilemlp_layout *layout, int64_
 
 tilemlp_layout tilemlp_forward_layout(const tilemlp_plan *plan, int64_t rows) {
   tilemlp_layout layout = {0};
+  if (plan->context->layer->fp8) {
+    const int64_t units = plan->context->intermediate;
+    add_staging(plan, &layout, tilemlp_place_copies(plan, false, rows, units, &layout));
+    return layout;
+  }
   const int64_t fallback_row = tilemlp_forward_row_bytes(plan->context, false);
   const int64_t buffers = rows * tilemlp_forward_row_bytes(plan->context, plan->fused);
   add_staging(plan, &layout, tilemlp_max(buffers, fallback_row));
@@ -62,7 +67,9 @@ tilemlp_layout tilemlp_backward_layout(const tilemlp_plan *plan, const tilemlp_s
   const tilemlp_context *context = plan->context;
   tilemlp_layout layout = {0};
   int64_t end = 0;
-  if (plan->needs_value || plan->needs_pre_grad) {
+  if (context->layer->fp8) {
+    end = tilemlp_place_copies(plan, true, schedule->rows, schedule->block, &layout);
+  } else if (plan->needs_value || plan->needs_pre_grad) {
     end = schedule->rows * (tilemlp_pre_row_bytes(context, schedule->block) +
                             tilemlp_value_row_bytes(context, schedule->block));
   }

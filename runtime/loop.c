@@ -2,12 +2,6 @@
  * or the target's reason for failing. */
 #include "tilemlp_internal.h"
 
-#define STEP(call)                                                                                 \
-  do {                                                                                             \
-    const char *failure = (call);                                                                  \
-    if (failure) return failure;                                                                   \
-  } while (0)
-
 static bool is_kept(const tilemlp_call *call, const tilemlp_tile *tile) {
   return tile->row < call->plan->kept_rows;
 }
@@ -29,7 +23,7 @@ static const char *activate(const tilemlp_call *call, const tilemlp_tile *tile) 
     if (!is_kept(call, tile)) pointwise.pre[0].data = pointwise.pre[1].data = NULL;
     return call->target->fused_activate(&call->queue, project, &pointwise);
   }
-  STEP(call->target->multiply(&call->queue, project, call->plan->context->projections));
+  TILEMLP_STEP(call->target->multiply(&call->queue, project, call->plan->context->projections));
   return call->target->activate(&call->queue, &pointwise);
 }
 
@@ -50,7 +44,7 @@ static const char *activate_grad(const tilemlp_call *call, const tilemlp_tile *t
                                              &pointwise);
   }
   const int count = kept ? 1 : 1 + call->plan->context->projections;
-  STEP(call->target->multiply(&call->queue, products, count));
+  TILEMLP_STEP(call->target->multiply(&call->queue, products, count));
   return call->target->activate_grad(&call->queue, &pointwise);
 }
 
@@ -59,7 +53,7 @@ static const char *split_at_kept(const tilemlp_call *call, const tilemlp_tile *t
                                  const char *(*stage)(const tilemlp_call *, const tilemlp_tile *)) {
   tilemlp_tile part = *tile;
   part.rows = tilemlp_min(tile->rows, tilemlp_max(call->plan->kept_rows - tile->row, 0));
-  if (part.rows) STEP(stage(call, &part));
+  if (part.rows) TILEMLP_STEP(stage(call, &part));
   part.row += part.rows;
   part.buffer_row += part.rows;
   part.rows = tile->rows - part.rows;
@@ -96,6 +90,18 @@ static share find_share(const tilemlp_call *call, const tilemlp_tile *tile,
   return (share){.sum = sum};
 }
 
+static const char *sum_bias(const tilemlp_call *call, const tilemlp_tile *tile,
+                            const tilemlp_step *step, const tilemlp_sum *sum) {
+  const tilemlp_view *view = step->terms[0][0];
+  if (call->plan->context->layer->fp8 && tilemlp_has_units(view)) {
+    const tilemlp_matrix copy = tilemlp_resolve_copy(call, tile, view, TILEMLP_AXIS_TOKENS);
+    const float *fold = tilemlp_resolve_fold(call, tile, view, TILEMLP_AXIS_TOKENS);
+    return call->target->sum_copy_rows(&call->queue, sum, &copy, fold, step->bias_scale);
+  }
+  const tilemlp_matrix in = tilemlp_resolve(call, tile, view);
+  return call->target->sum_columns(&call->queue, sum, &in, step->bias_scale);
+}
+
 /* The products go to the target together, so that it can fill one's last wave with another. */
 static const char *add_gradients(const tilemlp_call *call, const tilemlp_tile *tile) {
   const tilemlp_layer *layer = call->plan->context->layer;
@@ -112,16 +118,16 @@ static const char *add_gradients(const tilemlp_call *call, const tilemlp_tile *t
     const share *next = &shares[share_count];
     shares[share_count++] = find_share(call, tile, step);
     if (is_bias) {
-      const tilemlp_matrix in = tilemlp_resolve(call, tile, step->terms[0][0]);
-      STEP(call->target->sum_columns(&call->queue, &next->sum, &in, step->bias_scale));
+      TILEMLP_STEP(sum_bias(call, tile, step, &next->sum));
     } else {
       products[product_count] = tilemlp_resolve_step(call, tile, step);
       products[product_count++].sum = next->sum;
     }
   }
-  if (product_count) STEP(call->target->multiply(&call->queue, products, product_count));
+  if (product_count) TILEMLP_STEP(call->target->multiply(&call->queue, products, product_count));
   for (const share *one = shares; one < shares + share_count; one++) {
-    if (one->settles) STEP(call->target->settle(&call->queue, &one->gradient, &one->sum.out));
+    if (one->settles)
+      TILEMLP_STEP(call->target->settle(&call->queue, &one->gradient, &one->sum.out));
   }
   return NULL;
 }
@@ -134,9 +140,17 @@ static const char *clear_gradients(const tilemlp_call *call) {
     if (step->out->source != TILEMLP_SOURCE_GRAD || !tilemlp_wanted(call->plan, step)) continue;
     const tilemlp_sum sum = tilemlp_resolve_gradient(call, &all, step);
     const tilemlp_matrix zeros = {.rows = sum.out.rows, .cols = sum.out.cols};
-    if (!sum.add) STEP(call->target->settle(&call->queue, &sum, &zeros));
+    if (!sum.add) TILEMLP_STEP(call->target->settle(&call->queue, &sum, &zeros));
   }
   return NULL;
+}
+
+/* In FP8, a tile's first block casts its tokens, and the first tile all of the weights. */
+static const char *cast_inputs(const tilemlp_call *call, const tilemlp_tile *tile) {
+  if (call->layout->copy_count == 0 || tile->unit > 0) return NULL;
+  const tilemlp_tile all = {.units = call->plan->context->intermediate};
+  if (tile->row == 0) TILEMLP_STEP(tilemlp_cast_inputs(call, &all, TILEMLP_AXIS_UNITS));
+  return tilemlp_cast_inputs(call, tile, TILEMLP_AXIS_TOKENS);
 }
 
 static const char *forward(tilemlp_call *call) {
@@ -148,7 +162,8 @@ static const char *forward(tilemlp_call *call) {
   /* A call that falls back from the fused path needs more per row, so it takes fewer rows. */
   const int64_t row_bytes = tilemlp_forward_row_bytes(context, call->queue.fused);
   const int64_t room = plan->workspace_bytes - call->queue.staging_bytes - TILEMLP_WORKSPACE_ALIGN;
-  const int64_t rows = tilemlp_min(plan->forward_rows, room / row_bytes);
+  const int64_t rows =
+      context->layer->fp8 ? plan->forward_rows : tilemlp_min(plan->forward_rows, room / row_bytes);
   const int64_t pre_bytes = tilemlp_pre_row_bytes(context, context->intermediate);
   call->buffer_rows = rows;
   call->buffer_units = context->intermediate;
@@ -157,9 +172,10 @@ static const char *forward(tilemlp_call *call) {
   for (int64_t row = 0; row < tokens; row += rows) {
     const tilemlp_tile tile = {
         .row = row, .rows = tilemlp_min(rows, tokens - row), .units = context->intermediate};
-    STEP(split_at_kept(call, &tile, activate));
+    TILEMLP_STEP(cast_inputs(call, &tile));
+    TILEMLP_STEP(split_at_kept(call, &tile, activate));
     const tilemlp_product output = tilemlp_resolve_step(call, &tile, context->output);
-    STEP(call->target->multiply(&call->queue, &output, 1));
+    TILEMLP_STEP(call->target->multiply(&call->queue, &output, 1));
   }
   return NULL;
 }
@@ -184,8 +200,10 @@ static const char *backward(tilemlp_call *call) {
                                .rows = tilemlp_min(schedule->rows, tokens - row),
                                .unit = unit,
                                .units = tilemlp_min(schedule->block, units - unit)};
-    if (plan->needs_value || plan->needs_pre_grad) STEP(split_at_kept(call, &tile, activate_grad));
-    STEP(add_gradients(call, &tile));
+    TILEMLP_STEP(cast_inputs(call, &tile));
+    if (plan->needs_value || plan->needs_pre_grad)
+      TILEMLP_STEP(split_at_kept(call, &tile, activate_grad));
+    TILEMLP_STEP(add_gradients(call, &tile));
   }
   return NULL;
 }
@@ -194,12 +212,13 @@ static tilemlp_status run(const tilemlp_plan *plan, const tilemlp_args *args, bo
   tilemlp_call call = {.plan = plan, .args = args};
   TILEMLP_TRY(tilemlp_check_args(plan, args, is_backward, &call.queue.fused));
   call.target = plan->context->layer->target;
+  call.layout = is_backward ? &plan->layout : &plan->forward_layout;
   call.queue.state = plan->context->device.state;
   call.queue.stream = args->stream;
   if (plan->workspace_bytes) {
     char *start = (char *)args->workspace + (-(uintptr_t)args->workspace % TILEMLP_WORKSPACE_ALIGN);
     call.queue.staging = start;
-    call.queue.staging_bytes = (is_backward ? &plan->layout : &plan->forward_layout)->staging_bytes;
+    call.queue.staging_bytes = call.layout->staging_bytes;
     call.body = start + call.queue.staging_bytes;
   }
 

@@ -7,18 +7,12 @@ typedef struct storage {
   int64_t stride, element_bytes;
 } storage;
 
-static int64_t axis_start(tilemlp_axis axis, int64_t row, int64_t unit) {
-  if (axis == TILEMLP_AXIS_TOKENS) return row;
-  if (axis == TILEMLP_AXIS_UNITS) return unit;
-  return axis == TILEMLP_AXIS_PAIRS ? 2 * unit : 0;
-}
-
 /* A tile-sized window that starts at token `row` and unit `unit` of the storage. */
 static tilemlp_matrix window(const tilemlp_call *call, const tilemlp_tile *tile,
                              const tilemlp_view *view, storage whole, int64_t row, int64_t unit) {
   const tilemlp_layer *layer = call->plan->context->layer;
-  const int64_t offset =
-      (axis_start(view->rows, row, unit) * whole.stride) + axis_start(view->cols, row, unit);
+  const int64_t offset = (tilemlp_axis_start(view->rows, row, unit) * whole.stride) +
+                         tilemlp_axis_start(view->cols, row, unit);
   return (tilemlp_matrix){.data = whole.data ? (char *)whole.data + (offset * whole.element_bytes)
                                              : NULL,
                           .rows = tilemlp_extent(layer, view->rows, tile->rows, tile->units),
@@ -96,9 +90,20 @@ tilemlp_matrix tilemlp_resolve(const tilemlp_call *call, const tilemlp_tile *til
   }
 }
 
-static tilemlp_matrix transpose_if(bool transpose, tilemlp_matrix matrix) {
+tilemlp_matrix tilemlp_transpose_if(bool transpose, tilemlp_matrix matrix) {
   if (!transpose) return matrix;
-  return (tilemlp_matrix){matrix.data, matrix.cols, matrix.rows, matrix.stride, true};
+  return (tilemlp_matrix){matrix.data,   matrix.cols, matrix.rows,
+                          matrix.stride, true,        matrix.scales};
+}
+
+/* A factor, stored as it is, but seen with the axis `kept` down its rows or else across them. */
+static tilemlp_matrix of_factor(const tilemlp_call *call, const tilemlp_tile *tile,
+                                const tilemlp_view *view, tilemlp_axis kept, bool across) {
+  if (call->plan->context->layer->fp8) {
+    const tilemlp_axis depth = tilemlp_summed_axis(view, kept);
+    return tilemlp_transpose_if(across, tilemlp_resolve_copy(call, tile, view, depth));
+  }
+  return tilemlp_transpose_if((view->rows == kept) == across, tilemlp_resolve(call, tile, view));
 }
 
 tilemlp_product tilemlp_resolve_step(const tilemlp_call *call, const tilemlp_tile *tile,
@@ -112,16 +117,15 @@ tilemlp_product tilemlp_resolve_step(const tilemlp_call *call, const tilemlp_til
       .bias = step->bias ? tilemlp_resolve(call, tile, step->bias).data : NULL,
       .bias_scale = step->bias_scale};
   for (int i = 0; i < product.terms; i++) {
-    const tilemlp_view *left = step->terms[i][0];
-    const tilemlp_view *right = step->terms[i][1];
-    product.left[i] = transpose_if(left->rows != out->rows, tilemlp_resolve(call, tile, left));
-    product.right[i] = transpose_if(right->cols != out->cols, tilemlp_resolve(call, tile, right));
+    product.left[i] = of_factor(call, tile, step->terms[i][0], out->rows, false);
+    product.right[i] = of_factor(call, tile, step->terms[i][1], out->cols, true);
   }
   return product;
 }
 
 tilemlp_pointwise tilemlp_resolve_pointwise(const tilemlp_call *call, const tilemlp_tile *tile) {
   const tilemlp_context *context = call->plan->context;
+  if (context->layer->fp8) return tilemlp_resolve_fp8_pointwise(call, tile);
   tilemlp_pointwise pointwise = {.rows = tile->rows, .units = tile->units};
   for (int i = 0; i < context->projections; i++) {
     pointwise.pre[i] = tilemlp_resolve(call, tile, context->project[i]->out);

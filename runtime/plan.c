@@ -91,11 +91,26 @@ static void find_needs(tilemlp_plan *plan) {
   }
 }
 
+static tilemlp_status choose_fp8_path(tilemlp_plan *plan) {
+  const int64_t block = plan->options.block;
+  if (plan->options.path == TILEMLP_PATH_LIBRARY) {
+    return tilemlp_fail(TILEMLP_UNSUPPORTED, "%s computes in FP8, which has no library path",
+                        plan->context->layer->name);
+  }
+  if (block < plan->context->intermediate && block % TILEMLP_FP8_GRAIN) {
+    return tilemlp_fail(TILEMLP_UNSUPPORTED, "block is %" PRId64 ", but FP8 needs a multiple of %d",
+                        block, TILEMLP_FP8_GRAIN);
+  }
+  plan->fused = true;
+  return tilemlp_ok();
+}
+
 static tilemlp_status choose_path(tilemlp_plan *plan) {
   const tilemlp_path path = plan->options.path;
   if (path != TILEMLP_PATH_AUTO && path != TILEMLP_PATH_FUSED && path != TILEMLP_PATH_LIBRARY) {
     return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "path is unknown: %d", (int)path);
   }
+  if (plan->context->layer->fp8) return choose_fp8_path(plan);
   const char *why_not = plan->context->device.why_not_fused;
   const int64_t block = plan->options.block;
   if (!why_not && block < plan->context->intermediate && tilemlp_buffer_stride(block) != block) {
@@ -109,16 +124,19 @@ static tilemlp_status choose_path(tilemlp_plan *plan) {
 }
 
 static void choose_kept_rows(tilemlp_plan *plan) {
-  if (plan->options.keep <= 0 || !(plan->needs_value || plan->needs_pre_grad)) return;
+  /* In FP8 only the derivative's kernel reads what was kept, and it is kept in whole grains. */
+  const bool fp8 = plan->context->layer->fp8;
+  const int64_t grain = fp8 ? TILEMLP_FP8_GRAIN : 1;
+  if (plan->options.keep <= 0 || !(plan->needs_pre_grad || (plan->needs_value && !fp8))) return;
   const int64_t row_bytes = tilemlp_pre_row_bytes(plan->context, plan->context->intermediate);
-  int64_t rows = tilemlp_min(plan->options.tokens, plan->options.keep / row_bytes);
+  int64_t rows = tilemlp_min(plan->options.tokens, plan->options.keep / row_bytes / grain * grain);
 
   /* A cut through the middle of a fused kernel's item would cost more than its rows save. */
   if (plan->fused && rows < plan->options.tokens) {
     rows -= rows % plan->context->device.fused.item_rows;
   }
   plan->kept_rows = rows;
-  plan->saved_bytes = rows * row_bytes;
+  plan->saved_bytes = tilemlp_round_up(rows, grain) * row_bytes;
 }
 
 tilemlp_status tilemlp_plan_create(tilemlp_context *context, const tilemlp_plan_options *options,

@@ -1,6 +1,12 @@
 /* Questions about a bundle's table of steps. */
 #include "tilemlp_internal.h"
 
+int64_t tilemlp_axis_start(tilemlp_axis axis, int64_t row, int64_t unit) {
+  if (axis == TILEMLP_AXIS_TOKENS) return row;
+  if (axis == TILEMLP_AXIS_UNITS) return unit;
+  return axis == TILEMLP_AXIS_PAIRS ? 2 * unit : 0;
+}
+
 int64_t tilemlp_extent(const tilemlp_layer *layer, tilemlp_axis axis, int64_t rows, int64_t units) {
   switch (axis) {
   case TILEMLP_AXIS_TOKENS:
@@ -35,6 +41,10 @@ static bool counts_units(tilemlp_axis axis) {
 
 bool tilemlp_has_units(const tilemlp_view *view) {
   return counts_units(view->rows) || counts_units(view->cols);
+}
+
+tilemlp_axis tilemlp_summed_axis(const tilemlp_view *factor, tilemlp_axis kept) {
+  return factor->rows == kept ? factor->cols : factor->rows;
 }
 
 tilemlp_param tilemlp_owner(const tilemlp_layer *layer, tilemlp_param param) {

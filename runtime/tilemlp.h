@@ -16,7 +16,7 @@
 #define TILEMLP_VERSION "0.1.0"
 
 /* Changes whenever generated code and the runtime stop fitting together. Bundles assert it. */
-#define TILEMLP_RUNTIME_VERSION 1
+#define TILEMLP_RUNTIME_VERSION 2
 
 /* A zeroed struct that states its size. Zero is every field's default, and the size lets later
  * versions append fields. */

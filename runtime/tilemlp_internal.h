@@ -6,6 +6,9 @@
 
 enum {
   TILEMLP_MAX_STEPS = 16,
+  TILEMLP_MAX_COPIES = 16,
+  TILEMLP_SCALES_VECTORS = 12,  /* in a tilemlp_scales */
+  TILEMLP_HIDDEN_VECTORS = 3,   /* the scales along hidden: of the weights, of X and of dY */
   TILEMLP_VECTOR_BYTES = 16,    /* what the fused path needs of every pointer and row */
   TILEMLP_WORKSPACE_ALIGN = 256 /* what cuBLAS needs of its workspace */
 };
@@ -35,9 +38,21 @@ typedef struct tilemlp_open_sum {
   int64_t offset;
 } tilemlp_open_sum;
 
-/* The workspace is staging, then a body. Backward's body is its buffers, then its open sums. */
+/* A view in FP8, for the products that keep its axis `rows` and sum over `depth`. */
+typedef struct tilemlp_copy {
+  const tilemlp_view *view;
+  const tilemlp_view *partner; /* what it is multiplied with; NULL for a bias's gradient */
+  tilemlp_axis rows, depth;
+  int64_t offset, stride;
+} tilemlp_copy;
+
+/* The workspace is staging, then a body. Backward's body is its buffers, then its open sums. In FP8
+ * the buffers are dA, the copies and the scales. */
 typedef struct tilemlp_layout {
   int64_t staging_bytes, total_bytes;
+  tilemlp_copy copies[TILEMLP_MAX_COPIES];
+  int copy_count;
+  int64_t scales_offset;
   tilemlp_open_sum sums[TILEMLP_MAX_STEPS];
 } tilemlp_layout;
 
@@ -87,7 +102,17 @@ tilemlp_status tilemlp_check_struct(const void *given, size_t size, const char *
     if (tried.code != TILEMLP_OK) return tried;                                                    \
   } while (0)
 
+/* For functions that return NULL, or the target's reason for failing. */
+#define TILEMLP_STEP(call)                                                                         \
+  do {                                                                                             \
+    const char *failure = (call);                                                                  \
+    if (failure) return failure;                                                                   \
+  } while (0)
+
 /* ---- program.c ---- */
+
+/* Where token `row` and unit `unit` are along an axis. */
+int64_t tilemlp_axis_start(tilemlp_axis axis, int64_t row, int64_t unit);
 
 /* The length of an axis over `rows` tokens and `units` units. */
 int64_t tilemlp_extent(const tilemlp_layer *layer, tilemlp_axis axis, int64_t rows, int64_t units);
@@ -100,6 +125,9 @@ int tilemlp_term_count(const tilemlp_step *step);
 
 /* Whether a view has an axis of units or pairs. */
 bool tilemlp_has_units(const tilemlp_view *view);
+
+/* The axis of `factor` that a product sums over, if it keeps the axis `kept`. */
+tilemlp_axis tilemlp_summed_axis(const tilemlp_view *factor, tilemlp_axis kept);
 
 /* The parameter that `param` is tied to, or itself. */
 tilemlp_param tilemlp_owner(const tilemlp_layer *layer, tilemlp_param param);
@@ -130,6 +158,16 @@ tilemlp_shape tilemlp_open_shape(const tilemlp_plan *plan, const tilemlp_schedul
 tilemlp_layout tilemlp_forward_layout(const tilemlp_plan *plan, int64_t rows);
 tilemlp_layout tilemlp_backward_layout(const tilemlp_plan *plan, const tilemlp_schedule *schedule);
 
+/* ---- copies.c ---- */
+
+/* Lists the FP8 copies that a pass needs in `layout`, and returns where its buffers end. */
+int64_t tilemlp_place_copies(const tilemlp_plan *plan, bool backward, int64_t rows, int64_t units,
+                             tilemlp_layout *layout);
+
+/* NULL if the pass has no such copy. */
+const tilemlp_copy *tilemlp_find_copy(const tilemlp_layout *layout, const tilemlp_view *view,
+                                      tilemlp_axis depth);
+
 /* ---- cost.c: predicted seconds ---- */
 
 const tilemlp_machine *tilemlp_plan_machine(const tilemlp_plan *plan);
@@ -157,6 +195,7 @@ typedef struct tilemlp_call {
   const tilemlp_plan *plan;
   const tilemlp_args *args;
   const tilemlp_target *target;
+  const tilemlp_layout *layout; /* this pass's */
   tilemlp_queue queue;
   char *body;                        /* the workspace after staging */
   int64_t buffer_rows, buffer_units; /* the size of the buffers at its start */
@@ -168,6 +207,8 @@ typedef struct tilemlp_tile {
   int64_t row, rows, unit, units;
   int64_t buffer_row; /* where its first token lies in the buffers */
 } tilemlp_tile;
+
+tilemlp_matrix tilemlp_transpose_if(bool transpose, tilemlp_matrix matrix);
 
 /* The part of a view that a tile covers. */
 tilemlp_matrix tilemlp_resolve(const tilemlp_call *call, const tilemlp_tile *tile,
@@ -186,5 +227,22 @@ tilemlp_sum tilemlp_resolve_gradient(const tilemlp_call *call, const tilemlp_til
 /* A tile's part of a gradient's scratch. */
 tilemlp_matrix tilemlp_resolve_open_sum(const tilemlp_call *call, const tilemlp_tile *tile,
                                         const tilemlp_step *step);
+
+/* ---- casts.c: FP8 ---- */
+
+/* The part of a view's copy that a tile covers, as it is stored. No data if there is no copy. */
+tilemlp_matrix tilemlp_resolve_copy(const tilemlp_call *call, const tilemlp_tile *tile,
+                                    const tilemlp_view *view, tilemlp_axis depth);
+
+/* The scales of A, dG or dU along the axis that is summed over. */
+const float *tilemlp_resolve_fold(const tilemlp_call *call, const tilemlp_tile *tile,
+                                  const tilemlp_view *view, tilemlp_axis depth);
+
+tilemlp_pointwise tilemlp_resolve_fp8_pointwise(const tilemlp_call *call, const tilemlp_tile *tile);
+
+/* Fills the copies of the weights if `axis` is units, and of the tile's X and dY if it is tokens,
+ * and the scales along that axis. */
+const char *tilemlp_cast_inputs(const tilemlp_call *call, const tilemlp_tile *tile,
+                                tilemlp_axis axis);
 
 #endif

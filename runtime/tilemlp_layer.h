@@ -83,6 +83,9 @@ typedef struct tilemlp_matrix {
   void *data;
   int64_t rows, cols, stride;
   bool transposed;
+
+  /* Only in FP8, where a stored row's scale is what its code 1 is worth. See tilemlp_cast. */
+  const float *scales;
 } tilemlp_matrix;
 
 /* Where a result goes. A 16-bit sum that stays open over several steps keeps its leading bits in
@@ -105,6 +108,49 @@ typedef struct tilemlp_product {
   float bias_scale;
 } tilemlp_product;
 
+/* ---- FP8 ---------------------------------------------------------------------------------
+ *
+ * Every factor of every product is an E4M3 copy in the workspace, stored with the summed axis along
+ * its rows. So a left factor is never transposed, and a right one always is. A sum of codes is
+ * multiplied by left[0].scales[i] and right[0].scales[j]; the terms of a product share those.
+ *
+ * A copy is padded with zeros to whole grains both ways. It lies in bands of eight rows: the piece
+ * of a band by a grain whose corner is (i, j) starts at data[i * stride + j * 8]. The order within
+ * a piece is the target's own. G, U and dA are plain sums of codes in bf16, without their scales
+ * or biases, and lie likewise in bands that are a grain high. */
+enum { TILEMLP_FP8_GRAIN = 16, TILEMLP_FP8_BAND = 8 };
+
+/* to[n](i, j) = from[n](i, j) * fold[n][j] / scales[i], with the scale that brings row i's largest
+ * magnitude in any term to 448. `from` is in the spec's type, and may be transposed. */
+typedef struct tilemlp_cast {
+  int terms;
+  tilemlp_matrix from[TILEMLP_MAX_TERMS], to[TILEMLP_MAX_TERMS];
+  const float *fold[TILEMLP_MAX_TERMS]; /* NULL for ones */
+  float *scales;
+  float *norms; /* or NULL; the Euclidean norm of each row */
+} tilemlp_cast;
+
+/* The vectors along one axis of A, dG and dU, which templates/fp8/recipe.h describes. All have room
+ * for whole grains, and are zero in the padding. Those of a projection follow its columns. */
+typedef struct tilemlp_scales {
+  int64_t count;
+
+  /* From the casts: of X and dY for tokens, and of the weights for units. The backproject ones are
+   * NULL where dG and dU are not needed. */
+  float *project[TILEMLP_MAX_PROJECTIONS], *project_norms[TILEMLP_MAX_PROJECTIONS];
+  float *backproject, *backproject_norms;
+  const void *biases[TILEMLP_MAX_PROJECTIONS]; /* units only */
+
+  /* From the recipe: this axis's factor in the scales of A and of dG and dU, and its factor in what
+   * an epilogue multiplies them by to get their codes. Tokens use only index 0 of any array. */
+  float *value, *pre_grad[TILEMLP_MAX_PROJECTIONS];
+  float *value_cast, *pre_grad_cast[TILEMLP_MAX_PROJECTIONS];
+
+  float *largest; /* TILEMLP_FP8_GRAIN floats that scale_units() leaves for scale_tokens() */
+} tilemlp_scales;
+
+/* ---- Steps ------------------------------------------------------------------------------- */
+
 /* The activation's operands, all in the spec's type and untransposed. `pre` is {G, U}, or {U} for
  * an ungated layer, or one matrix of gate and up pairs. An output may be the same memory as an
  * input of the same shape, and is skipped where its data is NULL. */
@@ -112,6 +158,11 @@ typedef struct tilemlp_pointwise {
   int64_t rows, units;
   tilemlp_matrix pre[TILEMLP_MAX_PROJECTIONS], value;
   tilemlp_matrix value_grad, pre_grad[TILEMLP_MAX_PROJECTIONS]; /* backward only */
+
+  /* In FP8, `value` and `pre_grad` are copies, and so are these: the same stored units by tokens.
+   */
+  tilemlp_matrix turned_value, turned_pre_grad[TILEMLP_MAX_PROJECTIONS];
+  tilemlp_scales token_scales, unit_scales;
 } tilemlp_pointwise;
 
 /* One call's resources. */
@@ -174,6 +225,16 @@ typedef struct tilemlp_target {
   const char *(*fused_activate_grad)(const tilemlp_queue *queue, const tilemlp_product *project,
                                      const tilemlp_product *backproject,
                                      const tilemlp_pointwise *pointwise);
+
+  /* An FP8 layer has these too, and only the fused path. */
+  const char *(*cast)(const tilemlp_queue *queue, const tilemlp_cast *cast);
+  const char *(*scale_units)(const tilemlp_queue *queue, const tilemlp_scales *units);
+  const char *(*scale_tokens)(const tilemlp_queue *queue, const tilemlp_scales *tokens);
+
+  /* sum (one row, no carry) = scale * each row's sum of the copy `in`, whose columns have the
+   * scales `fold`. */
+  const char *(*sum_copy_rows)(const tilemlp_queue *queue, const tilemlp_sum *sum,
+                               const tilemlp_matrix *in, const float *fold, float scale);
 } tilemlp_target;
 
 /* ---- A bundle --------------------------------------------------------------------------- */
@@ -183,6 +244,7 @@ typedef struct tilemlp_layer {
   uint64_t fingerprint;
   int64_t hidden, intermediate;
   tilemlp_dtype dtype;
+  bool fp8; /* its products are */
   tilemlp_tile_policy tile;
   int64_t keep; /* bytes, TILEMLP_KEEP_NONE or TILEMLP_KEEP_ALL */
   const tilemlp_step *steps;

@@ -4,6 +4,15 @@ local values = require("tilemlp.spec.values")
 local sharding = {}
 
 sharding.read = values.choice({ "none", "ddp", "fsdp", "tensor" })
+sharding.read_gather = values.choice({ "dtype", "fp8", "mxfp8" })
+
+---@param spec tilemlp.Spec
+---@param fail fun(key: string, message: string)
+function sharding.rule(spec, fail)
+  if (spec.gather or "dtype") ~= "dtype" and (spec.sharding or "fsdp") ~= "fsdp" then
+    fail("gather", 'only sharding = "fsdp" gathers weights, not "' .. spec.sharding .. '"')
+  end
+end
 
 -- A bundle leaves out the files of runtime/ranks/ whose names hold one of `others`.
 local TARGETS = {

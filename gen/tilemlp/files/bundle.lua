@@ -1,5 +1,6 @@
 -- Which files a bundle has, and where each comes from.
 local build_program = require("tilemlp.program")
+local compute = require("tilemlp.compute")
 local fill_holes = require("tilemlp.files.holes")
 local render = require("tilemlp.files.render")
 local sharding = require("tilemlp.sharding")
@@ -92,6 +93,7 @@ return function(spec, target, sources, version)
   contents:copy_folder("templates/" .. target .. "/", target .. "/")
   contents:copy_folder("templates/check/", "check/")
   contents:copy_folder("runtime/", "runtime/")
+  compute.extend(spec, contents)
   sharding.extend(spec, contents)
   contents:list_files()
 

@@ -72,6 +72,7 @@ local function macro_lines(spec, program)
     { "BF16", spec.dtype == "bf16" },
     { "FP16", spec.dtype == "fp16" },
     { "FP32", spec.dtype == "fp32" },
+    { "FP8", spec.compute == "fp8" },
     { "GATED", spec.gated },
     { "BIAS", spec.bias },
     { "STACKED", spec.layout == "stacked" },
@@ -118,6 +119,7 @@ end
 ---@return string
 local function fingerprint(spec, program)
   local keys = { hidden = 1, intermediate = 1, dtype = 1, gated = 1, layout = 1, weight_order = 1 }
+  keys.compute = spec.compute ~= "dtype" and 1 or nil
   local parts = { write_spec(spec, keys) }
   append(parts, step_lines(program))
   append(parts, body_lines(program.epilogue.forward, {}, { "return" }))
@@ -205,6 +207,7 @@ return function(spec, program)
     packed = PACKINGS[spec.layout] ~= nil,
     packing = PACKINGS[spec.layout] or "",
     tied = #program.ties > 0,
+    fp8 = spec.compute == "fp8",
     scaled = spec.output_scale ~= 1,
     spec = write_spec(spec):sub(1, -2),
     fingerprint = fingerprint(spec, program),

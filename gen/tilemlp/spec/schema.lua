@@ -3,6 +3,7 @@
 -- A spec is a stored format. Keys and values may be added, but within one `format` none is removed
 -- and no default or meaning changes.
 local activations = require("tilemlp.expression.activations")
+local compute = require("tilemlp.compute")
 local kernel = require("tilemlp.kernel")
 local sharding = require("tilemlp.sharding")
 local text = require("tilemlp.text")
@@ -26,6 +27,8 @@ local values = require("tilemlp.spec.values")
 ---@field keep "none"|"all"|integer
 ---@field kernel? { band?: integer, width?: integer } as written; see kernel.choose
 ---@field sharding string
+---@field compute "dtype"|"fp8"
+---@field gather "dtype"|"fp8"|"mxfp8"
 ---@field formula tilemlp.Node the whole activation as written; derived, not a key
 
 ---@class tilemlp.Key
@@ -189,11 +192,6 @@ local function read_ties(value)
   return values.expected('a table such as { gate = "up" } or { down = "up" }', value)
 end
 
----@type tilemlp.Reader
-local function read_fp8(value)
-  return nil, text.describe(value) .. " is not available: this version has no FP8; remove the key"
-end
-
 ---@type tilemlp.Key[]
 schema.keys = {
   { name = "format", read = read_format, default = 1, mistaken = { "version" } },
@@ -268,8 +266,8 @@ schema.keys = {
     },
   },
   { name = "sharding", read = sharding.read, default = "none" },
-  { name = "compute", read = read_fp8 },
-  { name = "gather", read = read_fp8 },
+  { name = "compute", read = compute.read, default = "dtype" },
+  { name = "gather", read = sharding.read_gather, default = "dtype" },
 }
 
 --- Rules between keys. Each reports through `fail(key, message)`, and must allow for a key that
@@ -288,6 +286,8 @@ schema.rules = {
       fail("ties", 'a tie needs layout = "separate", not "' .. spec.layout .. '"')
     end
   end,
+  compute.rule,
+  sharding.rule,
 }
 
 return schema
