@@ -11,10 +11,21 @@ from bench.results import Run
 
 SUITES_HELP = """headline: every peer, on three shapes; tenfold: ours at ten times the tokens;
 cliffs: ours in a tiled peer's scratch, on twelve other sizes; tune: ours beside the bare products;
-cpu: fp32 beside its sgemm calls (default: the first three, or cpu without a GPU)"""
+fp8: our FP8 step beside our bf16 step, the untiled layers and the bare FP8 products;
+cpu: fp32 beside its sgemm calls (default: all but tune and cpu, or cpu without a GPU)"""
 
-SKIP_HELP = """compile, deepspeed, checkpoint, patch: those contenders; curve: the budgets that only
-the chart needs; check: the reference, to time an unfinished kernel"""
+SKIP_HELP = """compile, deepspeed, checkpoint, patch: those contenders; untiled: the fp8 suite's
+untiled layers; curve: the budgets that only the chart needs; check: the reference, to time an
+unfinished kernel"""
+
+LIBRARIES_HELP = """tune, fp8: bundle folders or .so files, each raced under every policy. A file is
+named lib<bundle>.so or lib<bundle>.<variant>.so"""
+
+POLICIES_HELP = "tune, fp8: each as auto, budget=1GiB,keep=all or rows=N,block=N"
+
+EXAMPLE = """To race two variants of the FP8 kernels and two more policies on one shape:
+python -m bench run --suites fp8 --shapes llama3_8b --skip untiled
+--libraries libllama3_8b_fp8.a.so libllama3_8b_fp8.b.so --policies auto rows=8192,block=7168"""
 
 
 def parser() -> argparse.ArgumentParser:
@@ -25,15 +36,16 @@ def parser() -> argparse.ArgumentParser:
     generate = commands.add_parser("generate", help="write the bundles to out/bench (needs Lua)")
     generate.add_argument("--target", choices=list(shapes.BY_TARGET), help="default: both")
 
-    add = commands.add_parser("run", help="build the bundles, check and time them").add_argument
+    race = commands.add_parser("run", help="build the bundles, check and time them", epilog=EXAMPLE)
+    add = race.add_argument
     add("--suites", nargs="+", choices=list(shapes.SUITE_CASES), help=SUITES_HELP)
     add("--shapes", nargs="+", choices=sorted(set().union(*shapes.BY_TARGET.values())))
     add("--tokens", nargs="+", type=int, help="instead of the suites' own counts")
-    parts = ["compile", "deepspeed", "checkpoint", "patch", "curve", "check"]
+    parts = ["compile", "deepspeed", "checkpoint", "patch", "untiled", "curve", "check"]
     add("--skip", nargs="+", choices=parts, default=[], help=SKIP_HELP)
     add("--rounds", type=int, default=7)
-    add("--libraries", nargs="+", type=Path, default=[], help="tune: bundle folders or .so files")
-    add("--policies", nargs="+", default=["auto"], help="tune: as budget=1GiB or rows=N,block=N")
+    add("--libraries", nargs="+", type=Path, default=[], help=LIBRARIES_HELP)
+    add("--policies", nargs="+", default=["auto"], help=POLICIES_HELP)
     add("--profile", action="store_true", help="also list the time of each kernel")
     add("--prebuilt", action="store_true", help="use the libraries as they are, without make")
     add("--out", type=Path, default=results, help="the results, as JSON")
@@ -67,12 +79,14 @@ def run(options: argparse.Namespace) -> bool:
     if min(options.rounds, *options.tokens or [1]) < 1:
         raise ValueError("--rounds and --tokens must be 1 or more")
     options.policies = {text: Policy.parse(text) for text in options.policies}
-    usual = ["headline", "tenfold", "cliffs"] if shutil.which("nvidia-smi") else ["cpu"]
+    usual = ["headline", "tenfold", "cliffs", "fp8"] if shutil.which("nvidia-smi") else ["cpu"]
     options.suites = options.suites or (["tune"] if options.libraries else usual)
     cases = select_cases(options)
-    if not cases and not options.libraries:
+    if options.libraries and {"tune", "fp8"} <= set(options.suites):
+        raise ValueError("--libraries go to tune or to fp8, not to both")
+    if not cases and (not options.libraries or "fp8" in options.suites):
         raise ValueError("none of those shapes is in those suites")
-    folders = [bundles.folder_of(shapes.target_of(suite), shape.name) for suite, shape, _ in cases]
+    folders = [folder for suite, shape, _ in cases for folder in bundles.folders_of(suite, shape)]
     libraries = bundles.start_builds(folders + options.libraries, options.prebuilt)
 
     from bench import runner

@@ -7,18 +7,22 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from bench import ROOT
-from bench.shapes import BY_TARGET
+from bench.shapes import SUITE_CASES, Shape, bundles_of, target_of
 
 FOLDER = ROOT / "out" / "bench"
 
 
-def folder_of(target: str, name: str) -> Path:
-    return FOLDER / target / name
+def folders_of(suite: str, shape: Shape) -> dict[Path, Shape]:
+    """The bundles that one race needs."""
+    return {FOLDER / target_of(suite) / one.name: one for one in bundles_of(suite, shape)}
 
 
 def generate(target: str) -> None:
-    for name, shape in BY_TARGET[target].items():
-        folder = folder_of(target, name)
+    folders: dict[Path, Shape] = {}
+    for suite, cases in SUITE_CASES.items():
+        for shape, _ in cases if target_of(suite) == target else ():
+            folders |= folders_of(suite, shape)
+    for folder, shape in folders.items():
         folder.parent.mkdir(parents=True, exist_ok=True)
         spec = folder.with_suffix(".lua")
         spec.write_text(shape.spec())

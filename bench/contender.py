@@ -4,6 +4,7 @@ import abc
 import math
 from collections.abc import Hashable
 
+from bench.goals import FP8_ERROR
 from bench.problem import Problem, Results, relative_errors
 from bench.results import Measurement
 
@@ -26,10 +27,10 @@ class Contender(abc.ABC):
 def record_errors(record: Measurement, problem: Problem, results: Results) -> None:
     reference = problem.reference
     record.errors = relative_errors(results, reference.exact)
-    for name, error in record.errors.items():
-        if not math.isfinite(error):
-            record.errors = {}  # JSON has no NaN
-            raise ArithmeticError(f"{name} is not finite")
+    if spoilt := [name for name, error in record.errors.items() if not math.isfinite(error)]:
+        for name in spoilt:
+            del record.errors[name]  # JSON has no NaN
+        raise ArithmeticError(f"not finite: {', '.join(spoilt)}")
     record.error_ratio = max(
         error / reference.untiled_errors[name] for name, error in record.errors.items()
     )
@@ -39,8 +40,11 @@ def require_right(record: Measurement, problem: Problem) -> None:
     """Ours is not timed if it is wrong. Whether it is also as exact as untiled is a goal."""
     for name, error in record.errors.items():
         untiled = problem.reference.untiled_errors[name]
-        if error > (1e-5 if problem.shape.dtype == "fp32" else 1.5 * untiled):
+        usual = 1e-5 if problem.shape.dtype == "fp32" else 1.5 * untiled
+        if error > (FP8_ERROR if record.fp8 else usual):
             raise ArithmeticError(f"{name} is wrong: error {error:.1e}, untiled {untiled:.1e}")
+        if record.fp8 and error <= usual:
+            raise ArithmeticError(f"{name} is too exact to come from FP8: error {error:.1e}")
 
 
 def require_identical(first: Results, second: Results) -> None:

@@ -11,6 +11,7 @@ from bench.problem import Problem
 from bench.results import Measurement
 
 ROWS = 8192
+E4M3 = torch.float8_e4m3fn
 
 Multiply = Callable[[Tensor, Tensor, Tensor], object]  # left, right, out
 
@@ -64,3 +65,29 @@ class Floor(Contender):
 
     def admit(self, record: Measurement) -> None:
         self.step()
+
+
+class Fp8Floor(Floor):
+    """The same products on operands that were cast and transposed beforehand, for free."""
+
+    def __init__(self, problem: Problem, fast_sums: bool) -> None:
+        super().__init__(problem)
+        self.step()  # a card's clock depends on the data, so the operands must be real ones
+        copies: dict[object, Tensor] = {}
+
+        def cast(matrix: Tensor) -> Tensor:
+            key = (matrix.data_ptr(), matrix.shape, matrix.stride())
+            if key not in copies:
+                scaled = matrix.float() * (torch.finfo(E4M3).max / matrix.abs().max().item())
+                copies[key] = scaled.contiguous().to(E4M3)
+            return copies[key]
+
+        one = torch.ones((), device=problem.device)
+
+        def multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
+            torch._scaled_mm(
+                left, right, one, one, out_dtype=out.dtype, use_fast_accum=fast_sums, out=out
+            )
+
+        self.products = [(cast(left), cast(right.T).T, out) for left, right, out in self.products]
+        self.multiply = multiply

@@ -10,6 +10,9 @@ from bench.shapes import LLAMA_1B, LLAMA_8B, QWEN
 # Our error, as a multiple of the untiled layer's.
 ERROR_RATIO = 1.1
 
+FP8_ERROR = 0.12
+FP8_BUDGET = 1024 * MIB
+
 
 @dataclass
 class Goal:
@@ -38,9 +41,18 @@ def headline(heat: Heat) -> Iterator[Goal]:
     yield Goal(checkpointed(within(names.UNTILED, 0.2)), untiled, 1.02, 0.2)
 
 
+def fp8(heat: Heat) -> Iterator[Goal]:
+    if heat.shape == LLAMA_8B.name:
+        yield Goal(names.FP8_IN_BUDGET, names.AUTO, 1.5, None, FP8_BUDGET)
+    yield Goal(names.FP8, names.AUTO, 1, None)
+    yield Goal(names.FP8_IN_BUDGET, heat.fastest(names.UNTILED_LAYERS), 1, None, FP8_BUDGET)
+
+
 def goals_of(heat: Heat) -> list[Goal]:
     if heat.suite == "headline":
         return list(headline(heat))
+    if heat.suite == "fp8":
+        return list(fp8(heat))
     if heat.suite == "cliffs":
         rival = names.LIGER if names.LIGER in heat.entries else names.DEEPSPEED
         return [Goal(within(rival), rival, 1)]

@@ -110,6 +110,12 @@ class Bundle(Contender):
         require_identical(first, self.problem.outputs)
 
 
+class Fp8Bundle(Bundle):
+    def admit(self, record: Measurement) -> None:
+        record.fp8 = True
+        super().admit(record)
+
+
 class Patched(rivals.Autograd):
     """Hugging Face's Llama MLP after `tilemlp.patch`, under checkpointing."""
 

@@ -1,7 +1,7 @@
 """The tables."""
 
-from bench.goals import ERROR_RATIO, Goal, goals_of
-from bench.results import FLOOR, MIB, Heat, Measurement, Run
+from bench.goals import ERROR_RATIO, FP8_ERROR, Goal, goals_of
+from bench.results import FLOOR, FP8_FAST_FLOOR, MIB, Heat, Measurement, Run
 
 
 def cell(value: float | None, width: int, digits: int) -> str:
@@ -21,18 +21,24 @@ def entry_line(entry: Measurement, floor_ms: float | None) -> str:
         + cell(spread, 8, 0)
         + cell(entry.ms / floor_ms if floor_ms else None, 7, 3)
         + cell(mebibytes(entry.scratch), 8, 1)
-        + cell(entry.error_ratio, 6, 2)
+        + cell(None if entry.fp8 else entry.error_ratio, 6, 2)
         + f" {entry.plan}".rstrip()
     )
+
+
+def errors_text(errors: dict[str, float]) -> str:
+    return ", ".join(f"{name.replace('_proj', '')} {error:.4f}" for name, error in errors.items())
 
 
 def heat_table(heat: Heat) -> str:
     """`error` is the worst result's, as a multiple of the untiled layer's."""
     width = max(map(len, heat.entries), default=0)
-    floor_ms = heat.entries.get(FLOOR, Measurement()).ms
+    floor_ms = heat.entries.get(FP8_FAST_FLOOR if heat.suite == "fp8" else FLOOR, Measurement()).ms
     lines = [f"  {'':{width}}       ms spread% /floor     MiB error"]
     for name, entry in heat.entries.items():
         lines.append(f"  {name:{width}}{entry_line(entry, floor_ms)}")
+        if entry.fp8 and entry.errors:
+            lines.append(f"      relative errors: {errors_text(entry.errors)}")
         lines += [f"      {ms:8.3f} ms {calls:5}x {key[:110]}" for key, calls, ms in entry.kernels]
     return "\n".join(lines)
 
@@ -64,7 +70,8 @@ def error_line(run: Run) -> str:
         (entry.error_ratio, f"{name}; {heat.title}")
         for heat in run.heats
         for name, entry in heat.entries.items()
-        if heat.suite != "cpu" and entry.error_ratio and (entry.plan or name.startswith("ours"))
+        if heat.suite != "cpu" and entry.error_ratio and not entry.fp8
+        if entry.plan or name.startswith("ours")
     ]
     if not ratios:
         return ""
@@ -73,9 +80,24 @@ def error_line(run: Run) -> str:
     return f"{verdict}: our worst error is {worst:.2f} <= {ERROR_RATIO} times untiled ({where})"
 
 
+def fp8_error_line(run: Run) -> str:
+    errors = [
+        (error, f"{result} of {name}; {heat.title}")
+        for heat in run.heats
+        for name, entry in heat.entries.items()
+        if entry.fp8
+        for result, error in entry.errors.items()
+    ]
+    if not errors:
+        return ""
+    worst, where = max(errors)
+    verdict = "met" if worst <= FP8_ERROR else "MISSED"
+    return f"{verdict}: our worst finite error in FP8 is {worst:.4f} <= {FP8_ERROR} ({where})"
+
+
 def goal_table(run: Run) -> str:
     lines = []
     for heat in run.heats:
         if goals := [line for goal in goals_of(heat) if (line := goal_line(heat, goal))]:
             lines += [f"{heat.suite}: {heat.title}", *goals]
-    return "\n" + "\n".join(filter(None, [*lines, error_line(run)]))
+    return "\n" + "\n".join(filter(None, [*lines, error_line(run), fp8_error_line(run)]))

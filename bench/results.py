@@ -19,6 +19,12 @@ LIBRARY = "ours, library path"
 KEEP = "ours, keep all"
 TENFOLD = "ours, 10x tokens"
 
+FP8 = "ours FP8"
+FP8_IN_BUDGET = "ours FP8 in 1 GiB"
+FP8_KEEP = "ours FP8, keep all"
+FP8_FLOOR = "bare FP8 products"
+FP8_FAST_FLOOR = "bare FP8 products, fast sums"
+
 MIB = 1 << 20
 
 
@@ -38,6 +44,7 @@ class Measurement:
     scratch: int | None = None  # bytes, kept ones included
     errors: dict[str, float] = field(default_factory=dict)
     error_ratio: float | None = None  # the worst, over the results, to the untiled layer's error
+    fp8: bool = False  # then the errors have a limit of their own, and the ratio has none
     plan: str = ""
     kernels: list[tuple[str, int, float]] = field(default_factory=list)  # name, calls, ms
     failure: str = ""

@@ -44,6 +44,20 @@ def given_builds(builds: list[Build], tokens: list[int] | None) -> Iterator[Entr
             yield "tune", shape, count, group
 
 
+def add_variants(entries: list[Entry], variants: list[Build]) -> None:
+    """Each joins the FP8 race of the shape that it turns out to have."""
+    races = [(shape, builds) for suite, shape, _, builds in entries if suite == "fp8"]
+    for variant in variants:
+        with failure_noted(variant.label, Measurement()):
+            info = variant.context().info
+            sizes = (info.hidden, info.intermediate)
+            fitting = [builds for it, builds in races if (it.hidden, it.intermediate) == sizes]
+            if not fitting:
+                raise ValueError(f"{info.hidden}x{info.intermediate} is not among the shapes")
+            for builds in fitting:
+                builds.append(variant)
+
+
 def run_heat(options: argparse.Namespace, entry: Entry) -> Heat:
     suite, shape, tokens, builds = entry
     race = Race(suite, Problem(shape, tokens, shapes.target_of(suite)))
@@ -65,11 +79,14 @@ def run(
         raise OSError("PyTorch sees no GPU, and only the cpu suite runs without one")
     builds = {path: Build(str(path), library) for path, library in libraries.items()}
     entries = [
-        (suite, shape, tokens, [builds[bundles.folder_of(shapes.target_of(suite), shape.name)]])
+        (suite, shape, tokens, [builds[folder] for folder in bundles.folders_of(suite, shape)])
         for suite, shape, tokens in cases
     ]
     given = [builds[path] for path in options.libraries]
-    entries += given_builds(given, options.tokens)
+    if "fp8" in options.suites:
+        add_variants(entries, given)
+    else:
+        entries += given_builds(given, options.tokens)
     record = Run(describe_machine(on_gpu))
     print(", ".join(f"{key} {value}" for key, value in record.machine.items()), flush=True)
 

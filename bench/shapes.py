@@ -12,6 +12,10 @@ class Shape:
     gated: bool = True
     bias: bool = False
     dtype: str = "bf16"
+    compute: str = "dtype"
+
+    def in_fp8(self) -> "Shape":
+        return replace(self, name=f"{self.name}_fp8", compute="fp8")
 
     def spec(self) -> str:
         lines = (
@@ -30,6 +34,8 @@ SMOLLM = Shape("smollm2_135m", 576, 1536)
 Cases = list[tuple[Shape, int]]  # with their token counts
 
 HEADLINE: Cases = [(LLAMA_8B, 32768), (LLAMA_1B, 32768), (QWEN, 131072)]
+
+FP8: Cases = [(shape, 32768) for shape, _ in HEADLINE]
 
 # Short, awkward and very long contexts, on shapes that no kernel was tuned for.
 CLIFFS: Cases = [
@@ -58,9 +64,14 @@ SUITE_CASES = {
     "tenfold": HEADLINE[:1],
     "cliffs": CLIFFS,
     "tune": HEADLINE,
+    "fp8": FP8,
     "cpu": CPU,
 }
 
 
 def target_of(suite: str) -> str:
     return "cpu" if suite == "cpu" else "cuda"
+
+
+def bundles_of(suite: str, shape: Shape) -> list[Shape]:
+    return [shape, shape.in_fp8()] if suite == "fp8" else [shape]

@@ -9,8 +9,9 @@ from pathlib import Path
 from tilemlp import _capi as capi
 
 from bench import results as names
-from bench.floor import Floor, sgemm_of
-from bench.ours import Bundle, Patched
+from bench.floor import Floor, Fp8Floor, sgemm_of
+from bench.goals import FP8_BUDGET
+from bench.ours import Bundle, Fp8Bundle, Patched
 from bench.policy import KEEP_ALL, Policy
 from bench.problem import Problem
 from bench.race import Race
@@ -30,14 +31,16 @@ class Build:
 
     def context(self) -> capi.Context:
         if self._context is None:
-            self._context = capi.Context(capi.Library(self.library.result()))
+            path = self.library.result()
+            name = path.name.removeprefix("lib").partition(".")[0]
+            self._context = capi.Context(capi.Library(path, name))
         return self._context
 
 
 @dataclass
 class Lineup:
     race: Race
-    builds: list[Build]  # one, except in `tune`
+    builds: list[Build]  # one; in `tune`, any; in `fp8`, the bf16 bundle and then the FP8 ones
     skip: list[str]
     policies: dict[str, Policy]
 
@@ -133,6 +136,28 @@ def tune(lineup: Lineup) -> None:
             lineup.race.enter(name, partial(lineup.bundle, policy, build))
 
 
+def fp8(lineup: Lineup) -> None:
+    problem, enter = lineup.problem, lineup.race.enter
+    _, own, *variants = lineup.builds
+
+    def bundle(build: Build, policy: Policy) -> Bundle:
+        return Fp8Bundle(problem, build.context(), policy, checked="check" not in lineup.skip)
+
+    for name in () if "untiled" in lineup.skip else names.UNTILED_LAYERS:
+        lineup.rival(name)
+    enter(names.FP8_FLOOR, partial(Fp8Floor, problem, fast_sums=False))
+    enter(names.FP8_FAST_FLOOR, partial(Fp8Floor, problem, fast_sums=True))
+    lineup.ours(names.AUTO, Policy())
+    enter(names.FP8, partial(bundle, own, Policy()))
+    enter(names.FP8_IN_BUDGET, partial(bundle, own, Policy(budget=FP8_BUDGET)))
+    enter(names.FP8_KEEP, partial(bundle, own, Policy(keep=KEEP_ALL)))
+    for text, policy in lineup.policies.items():
+        if policy != Policy():
+            enter(f"{names.FP8} {text}", partial(bundle, own, policy))
+        for variant in variants:
+            enter(f"{variant.label} {text}", partial(bundle, variant, policy))
+
+
 def cpu(lineup: Lineup) -> None:
     lineup.ours(names.AUTO, Policy())
     lineup.race.enter(
@@ -142,5 +167,5 @@ def cpu(lineup: Lineup) -> None:
 
 
 SUITES: dict[str, Callable[[Lineup], None]] = {
-    suite.__name__: suite for suite in (headline, tenfold, cliffs, tune, cpu)
+    suite.__name__: suite for suite in (headline, tenfold, cliffs, tune, fp8, cpu)
 }
