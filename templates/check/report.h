@@ -4,8 +4,13 @@
 
 #include "check/transfer.h"
 
-/* Relative L2 error. In a 16-bit type the untiled layer's is about one ROUNDOFF. */
+/* Relative L2 error. In a 16-bit type the untiled layer's is about one ROUNDOFF. In FP8 each
+ * rounded factor costs 0.027, and a result has passed through five or more. */
+#if LAYER_FP8
+#define ERROR_LIMIT 0.12
+#else
 #define ERROR_LIMIT (LAYER_FP32 ? 1e-5 : 3 * ROUNDOFF)
+#endif
 
 static void print_label(const char *label) {
   printf("  %-10s", label);
@@ -24,9 +29,9 @@ static void print_bytes(double bytes) {
 
 static void print_plan(const tilemlp_context_info *layer, const tilemlp_plan_info *plan,
                        int64_t tokens) {
-  printf("%s on %s: %" PRId64 " x %" PRId64 ", %s, %s, %" PRId64 " tokens\n", layer->name,
+  printf("%s on %s: %" PRId64 " x %" PRId64 ", %s, %s%s, %" PRId64 " tokens\n", layer->name,
          layer->target, HIDDEN, UNITS, LAYER_ACTIVATION_NAME, tilemlp_dtype_name(layer->dtype),
-         tokens);
+         LAYER_FP8 ? " with FP8 products" : "", tokens);
   print_label("path");
   printf("%s", plan->path == TILEMLP_PATH_FUSED ? "fused" : "library");
   if (layer->why_not_fused) printf(" (%s)", layer->why_not_fused);

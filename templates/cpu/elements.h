@@ -5,7 +5,16 @@
 #include "cpu/primitives.h"
 #include "tilemlp_layer.h"
 
-/* narrow() rounds to nearest, ties to even. */
+TILEMLP_INLINE float widen_bf16(uint16_t value) {
+  return tilemlp_bits_float((uint32_t)value << 16);
+}
+
+/* Like every narrow(), it rounds to nearest, ties to even. */
+TILEMLP_INLINE uint16_t narrow_bf16(float value) {
+  const uint32_t bits = tilemlp_float_bits(value);
+  return (uint16_t)((is_nan(value) ? NAN_BITS : bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16);
+}
+
 #if LAYER_FP32
 typedef float element;
 
@@ -20,12 +29,11 @@ TILEMLP_INLINE element narrow(float value) {
 typedef uint16_t element;
 
 TILEMLP_INLINE float widen(element value) {
-  return tilemlp_bits_float((uint32_t)value << 16);
+  return widen_bf16(value);
 }
 
 TILEMLP_INLINE element narrow(float value) {
-  const uint32_t bits = tilemlp_float_bits(value);
-  return (element)((is_nan(value) ? NAN_BITS : bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16);
+  return narrow_bf16(value);
 }
 #else
 typedef uint16_t element;

@@ -4,9 +4,9 @@
 #ifndef TILEMLP_CPU_PRODUCT_H
 #define TILEMLP_CPU_PRODUCT_H
 
+#include "cpu/blas.h"
 #include "cpu/sums.h"
 
-#include <cblas.h>
 #include <limits.h>
 
 /* Staging holds three panels. Widening costs 1 / side of the product, so the side need not pass
@@ -23,12 +23,6 @@ enum {
 typedef struct panel_shape {
   int64_t rows, cols, depth;
 } panel_shape;
-
-/* The size of the fewest equal parts, none above `most`, that cover `size`. */
-static int64_t even_part(int64_t size, int64_t most) {
-  const int64_t parts = (size + most - 1) / most;
-  return (size + parts - 1) / parts;
-}
 
 static panel_shape choose_panel(const tilemlp_queue *queue, const tilemlp_matrix *out) {
   if (LAYER_FP32) { /* only CBLAS's 32-bit sizes set a limit */
@@ -89,14 +83,6 @@ TILEMLP_INLINE void fill_bias_row(const bias_job *job, int64_t row) {
   for (int64_t i = 0; i < cols; i++) out[i] = scale * widen(bias[i]);
 }
 SIMD_TASK(fill_bias_rows, fill_bias_row)
-
-static void sgemm(const tilemlp_matrix *left, const tilemlp_matrix *right,
-                  const tilemlp_matrix *out, bool add) {
-  cblas_sgemm(CblasRowMajor, left->transposed ? CblasTrans : CblasNoTrans,
-              right->transposed ? CblasTrans : CblasNoTrans, (int)out->rows, (int)out->cols,
-              (int)left->cols, 1.0F, left->data, (int)left->stride, right->data, (int)right->stride,
-              add ? 1.0F : 0.0F, out->data, (int)out->stride);
-}
 
 /* The panel of the result that starts at element (row, col). */
 static void multiply_panel(const tilemlp_queue *queue, const tilemlp_product *product,

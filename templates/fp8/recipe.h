@@ -53,13 +53,20 @@ TILEMLP_INLINE float sample(int index, float range) {
   return index % 2 ? -size : size;
 }
 
+/* A C compiler vectorises a loop around the samples only if their own loops are unrolled. */
+#ifdef __CUDACC__
+#define EVERY_SAMPLE
+#else
+#define EVERY_SAMPLE _Pragma("GCC unroll 5")
+#endif
+
 /* The largest magnitudes where each product is at most `reach` times the product of its norms. */
 TILEMLP_INLINE limits sample_within(float reach, float x_norm, const unit_size *unit) {
   const float gate_range = (reach * x_norm * unit->norms[0]) + unit->biases[0];
   const float up_range = (reach * x_norm * unit->norms[1]) + unit->biases[1];
   limits most = {0.0F, {0.0F, 0.0F}};
-  for (int gate = 0; gate < 5; gate++) {
-    for (int up = 0; up < 5; up++) {
+  EVERY_SAMPLE for (int gate = 0; gate < 5; gate++) {
+    EVERY_SAMPLE for (int up = 0; up < 5; up++) {
       limits one;
       activation_grad(sample(gate, gate_range), sample(up, up_range), reach * unit->down_norm,
                       &one.value, &one.grads[0], &one.grads[1]);

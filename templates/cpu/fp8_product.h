@@ -1,0 +1,160 @@
+/* Products of FP8 copies. Codes are widened into staging a panel at a time, and summed by sgemm. */
+#ifndef TILEMLP_CPU_FP8_PRODUCT_H
+#define TILEMLP_CPU_FP8_PRODUCT_H
+
+#include "cpu/blas.h"
+#include "cpu/fp8_squares.h"
+#include "cpu/sums.h"
+
+/* Neither depends on the plan, so that G and U are summed in the same order in either pass. */
+enum {
+  SIDE = LAYER_HIDDEN < 64 ? 64 : (LAYER_HIDDEN < 512 ? LAYER_HIDDEN / 32 * 32 : 512),
+  DEPTH = SIDE < 256 ? SIDE : 256,
+};
+
+typedef struct staging {
+  float total[SIDE * SIDE], left[SIDE * DEPTH], right[SIDE * DEPTH];
+  uint16_t sums[LAYER_PROJECTIONS + 1][SIDE * SIDE]; /* G, U and dA, unless they have a place */
+} staging;
+
+enum { MIN_STAGING = sizeof(staging), MAX_STAGING = sizeof(staging) };
+
+/* A part of a result. Its corner is on a grain, and its sizes are whole grains. */
+typedef struct panel {
+  int64_t row, col, rows, cols;
+} panel;
+
+/* The length of the stretch from `start`, where `size` is cut evenly into whole grains. */
+static int64_t stretch(int64_t size, int64_t start, int64_t most) {
+  const int64_t grains = grains_in(size);
+  return least(GRAIN * even_part(grains, most / GRAIN), (GRAIN * grains) - start);
+}
+
+/* `to` is dense, and `part` counts along the copy as it is stored. */
+typedef struct decode_job {
+  const tilemlp_matrix *copy;
+  panel part;
+  float *to;
+} decode_job;
+
+TILEMLP_INLINE void decode_band(const decode_job *job, int64_t band) {
+  const panel part = job->part;
+  float *to = job->to + (band * BAND * part.cols);
+  for (int64_t col = 0; col < part.cols; col += GRAIN) {
+    const uint8_t *codes = codes_at(job->copy, part.row + (band * BAND), part.col + col);
+    float values[BAND * GRAIN];
+#pragma omp simd
+    for (int i = 0; i < BAND * GRAIN; i++) values[i] = tilemlp_e4m3_to_float(codes[i]);
+    for (int64_t row = 0; row < BAND; row++) {
+      memcpy(to + (row * part.cols) + col, values + (row * GRAIN), GRAIN * sizeof(float));
+    }
+  }
+}
+SIMD_TASK(decode_bands, decode_band)
+
+static tilemlp_matrix decode(thread_pool *pool, const tilemlp_matrix *copy, panel part, float *to) {
+  pool_run(pool, decode_bands, &(decode_job){copy, part, to}, part.rows / BAND, BAND * part.cols);
+  return (tilemlp_matrix){.data = to,
+                          .rows = copy->transposed ? part.cols : part.rows,
+                          .cols = copy->transposed ? part.rows : part.cols,
+                          .stride = part.cols,
+                          .transposed = copy->transposed};
+}
+
+/* The plain sums of a panel, in staging. */
+static tilemlp_matrix sum_codes(const tilemlp_queue *queue, const tilemlp_product *product,
+                                panel part) {
+  staging *space = queue->staging;
+  const tilemlp_matrix total = {
+      .data = space->total, .rows = part.rows, .cols = part.cols, .stride = part.cols};
+  for (int term = 0; term < product->terms; term++) {
+    const int64_t size = product->left[term].cols;
+    for (int64_t done = 0, depth = 0; done < size; done += depth) {
+      depth = stretch(size, done, DEPTH);
+      const tilemlp_matrix left = decode(queue->state, &product->left[term],
+                                         (panel){part.row, done, part.rows, depth}, space->left);
+      const tilemlp_matrix right = decode(queue->state, &product->right[term],
+                                          (panel){part.col, done, part.cols, depth}, space->right);
+      sgemm(&left, &right, &total, term > 0 || done > 0);
+    }
+  }
+  return total;
+}
+
+typedef struct finish_job {
+  const tilemlp_product *product;
+  panel part;
+  tilemlp_matrix total;
+} finish_job;
+
+TILEMLP_INLINE void finish_row(const finish_job *job, int64_t row) {
+  const tilemlp_product *product = job->product;
+  const panel part = job->part;
+  const float row_scale = product->left[0].scales[part.row + row];
+  const float *scales = product->right[0].scales + part.col;
+  float *values = float_at(&job->total, row, 0);
+#pragma omp simd
+  for (int64_t i = 0; i < part.cols; i++) values[i] *= row_scale * scales[i];
+  if (product->bias) {
+    const element *bias = (const element *)product->bias + part.col;
+    const float bias_scale = product->bias_scale;
+#pragma omp simd
+    for (int64_t i = 0; i < part.cols; i++) values[i] += bias_scale * widen(bias[i]);
+  }
+  merge_strip(&product->sum, part.row + row, part.col, values, part.cols);
+}
+SIMD_TASK(finish_rows, finish_row)
+
+static const char *multiply(const tilemlp_queue *queue, const tilemlp_product *products,
+                            int count) {
+  for (const tilemlp_product *product = products; product < products + count; product++) {
+    const tilemlp_matrix *out = &product->sum.out;
+    for (panel part = {0}; part.row < out->rows; part.row += part.rows) {
+      part.rows = stretch(out->rows, part.row, SIDE);
+      for (part.col = 0; part.col < out->cols; part.col += part.cols) {
+        part.cols = stretch(out->cols, part.col, SIDE);
+        const finish_job job = {product, part, sum_codes(queue, product, part)};
+        pool_run(queue->state, finish_rows, &job, least(part.rows, out->rows - part.row),
+                 part.cols);
+      }
+    }
+  }
+  return NULL;
+}
+
+typedef struct row_sum_job {
+  const tilemlp_sum *sum;
+  const tilemlp_matrix *in;
+  const float *fold;
+  float scale;
+} row_sum_job;
+
+/* In double, so that a tall tile loses nothing. */
+TILEMLP_INLINE void sum_band(const row_sum_job *job, int64_t band) {
+  double totals[BAND][GRAIN] = {0};
+  for (int64_t col = 0; col < job->in->cols; col += GRAIN) {
+    const float *fold = job->fold + col;
+    for (int row = 0; row < BAND; row++) {
+      const uint8_t *codes = codes_at(job->in, (band * BAND) + row, col);
+#pragma omp simd
+      for (int i = 0; i < GRAIN; i++) totals[row][i] += tilemlp_e4m3_to_float(codes[i]) * fold[i];
+    }
+  }
+  float values[BAND];
+  for (int row = 0; row < BAND; row++) {
+    double total = 0;
+    for (int i = 0; i < GRAIN; i++) total += totals[row][i];
+    values[row] = (float)(total * job->in->scales[(band * BAND) + row] * job->scale);
+  }
+  merge_strip(job->sum, 0, band * BAND, values, BAND);
+}
+SIMD_TASK(sum_bands, sum_band)
+
+static const char *sum_copy_rows(const tilemlp_queue *queue, const tilemlp_sum *sum,
+                                 const tilemlp_matrix *in, const float *fold, float scale) {
+  const row_sum_job job = {sum, in, fold, scale};
+  pool_run(queue->state, sum_bands, &job, in->rows / BAND, BAND * in->cols);
+  return NULL;
+}
+
+#endif

@@ -1,0 +1,76 @@
+/* The recipe of fp8/recipe.h, run over units and over tokens. */
+#ifndef TILEMLP_CPU_FP8_SCALES_H
+#define TILEMLP_CPU_FP8_SCALES_H
+
+#include "cpu/fp8_squares.h"
+#include "cpu/pool.h"
+
+#include <math.h>
+
+TILEMLP_INLINE float bias_at(const void *bias, int64_t index) {
+  return widen(((const element *)bias)[index]);
+}
+
+/* Like libm's, these pass over a NaN. Calls to libm would keep the recipe's loops scalar. */
+TILEMLP_INLINE float larger_number(float a, float b) {
+  const float larger = a > b ? a : b;
+  return is_nan(b) ? a : larger;
+}
+
+TILEMLP_INLINE float smaller_number(float a, float b) {
+  const float smaller = a < b ? a : b;
+  return is_nan(b) ? a : smaller;
+}
+
+#define fmaxf larger_number
+#define fminf smaller_number
+#include "fp8/recipe.h"
+#undef fmaxf
+#undef fminf
+
+typedef struct scales_job {
+  const tilemlp_scales *scales;
+  unit_size largest;
+} scales_job;
+
+TILEMLP_INLINE void scale_unit(const scales_job *job, int64_t unit) {
+  const unit_size size = size_of_unit(job->scales, unit);
+  const unit_size largest = job->largest;
+  float values[RUNGS];
+  float gate_grads[RUNGS];
+  float up_grads[RUNGS];
+  for (int rung = 0; rung < RUNGS; rung++) {
+    const limits share = share_at_rung(rung, &size, &largest);
+    values[rung] = share.value;
+    gate_grads[rung] = share.grads[0];
+    up_grads[rung] = share.grads[1];
+  }
+  limits most = {0};
+  for (int rung = 0; rung < RUNGS; rung++) {
+    most = larger_limits(most, (limits){values[rung], {gate_grads[rung], up_grads[rung]}});
+  }
+  set_unit_scales(job->scales, unit, most);
+}
+SIMD_TASK(scale_each_unit, scale_unit)
+
+static const char *scale_units(const tilemlp_queue *queue, const tilemlp_scales *units) {
+  scales_job job = {.scales = units};
+  for (int64_t unit = 0; unit < units->count; unit++) {
+    job.largest = larger_unit(job.largest, size_of_unit(units, unit));
+  }
+  memcpy(units->largest, &job.largest, sizeof job.largest);
+  pool_run(queue->state, scale_each_unit, &job, units->count, 100 * RUNGS);
+  return NULL;
+}
+
+static const char *scale_tokens(const tilemlp_queue *queue, const tilemlp_scales *tokens) {
+  (void)queue;
+  unit_size largest;
+  memcpy(&largest, tokens->largest, sizeof largest);
+  for (int64_t token = 0; token < GRAIN * grains_in(tokens->count); token++) {
+    set_token_scales(tokens, token, &largest);
+  }
+  return NULL;
+}
+
+#endif
