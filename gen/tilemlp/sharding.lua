@@ -17,7 +17,7 @@ end
 -- A bundle leaves out the files of runtime/ranks/ whose names hold one of `others`.
 local TARGETS = {
   cpu = { communicator = "mpi", others = { "cuda", "nccl" } },
-  cuda = { communicator = "nccl", others = { "cpu", "mpi", "floats" } },
+  cuda = { communicator = "nccl", others = { "cpu", "mpi" } },
 }
 
 --- Adds what a sharded spec needs to a bundle, before its templates are rendered.
@@ -43,6 +43,11 @@ function sharding.extend(spec, contents)
 
   holes.sharding, holes.communicator = spec.sharding, target.communicator
   holes.fsdp, holes.tensor = spec.sharding == "fsdp", spec.sharding == "tensor"
+  holes.quantized, holes.gather = spec.gather ~= "dtype", spec.gather
+  holes.GATHER = spec.gather:upper()
+  if holes.quantized then
+    origins["check/rounding.h"] = "templates/ranks/rounding.h"
+  end
   local sources, make_lines = {}, {}
   for _, path in ipairs(contents:matching("^runtime/ranks/.*%.cu?$")) do
     if not path:find(target.communicator, 1, true) then

@@ -15,6 +15,7 @@ static tilemlp_status negotiate(tilemlp_ranks *ranks, const tilemlp_batch_option
                                 tilemlp_demand *demand) {
   tilemlp_mix(ranks, TILEMLP_TOPIC_CALLS, (uint64_t)CALL_AGREE);
   tilemlp_mix(ranks, TILEMLP_TOPIC_CALLS, (options->accumulate * 2U) + options->evaluation);
+  tilemlp_hash_orientations(ranks, options);
   tilemlp_propose_tiles(ranks, options, demand);
   if (options->most_tokens <= 0 || tilemlp_demands_may_differ(ranks, options)) {
     return tilemlp_meet(ranks, demand);

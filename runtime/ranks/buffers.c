@@ -5,11 +5,12 @@
 
 /* The free buffer whose reduction is oldest. If that is the latest group's, taking it would stall
  * the model behind a collective that has only just begun, so a second set is made instead. */
-static tilemlp_buffer *find_free(const tilemlp_ranks *ranks, int64_t bytes, bool for_grads) {
+static tilemlp_buffer *find_free(const tilemlp_ranks *ranks, int64_t bytes,
+                                 tilemlp_purpose purpose) {
   tilemlp_buffer *oldest = NULL;
   const tilemlp_buffer *latest = NULL;
   for (tilemlp_buffer *buffer = ranks->buffers; buffer; buffer = buffer->next) {
-    if (buffer->taken || buffer->bytes != bytes || buffer->for_grads != for_grads) continue;
+    if (buffer->taken || buffer->bytes != bytes || buffer->purpose != purpose) continue;
     if (buffer->emission == 0) return buffer;
     if (!oldest || buffer->emission < oldest->emission) oldest = buffer;
     if (!latest || buffer->emission > latest->emission) latest = buffer;
@@ -30,16 +31,21 @@ static tilemlp_buffer *add_buffer(tilemlp_ranks *ranks, int64_t bytes, const cha
   return buffer;
 }
 
+static int64_t bytes_per_rank(const tilemlp_parameter *one, tilemlp_purpose purpose) {
+  if (purpose == TILEMLP_FOR_CODES) return tilemlp_message_bytes(one);
+  return one->shard_count *
+         tilemlp_dtype_bytes(purpose == TILEMLP_FOR_GRADS ? one->grad_dtype : one->dtype);
+}
+
 tilemlp_buffer *tilemlp_take_buffer(tilemlp_ranks *ranks, const tilemlp_parameter *parameter,
-                                    bool for_grads) {
-  const int64_t bytes = ranks->config.data.ranks * parameter->shard_count *
-                        tilemlp_dtype_bytes(for_grads ? parameter->grad_dtype : parameter->dtype);
+                                    tilemlp_purpose purpose) {
+  const int64_t bytes = ranks->config.data.ranks * bytes_per_rank(parameter, purpose);
   if (bytes == 0) return NULL;
-  tilemlp_buffer *buffer = find_free(ranks, bytes, for_grads);
+  tilemlp_buffer *buffer = find_free(ranks, bytes, purpose);
   if (!buffer) buffer = add_buffer(ranks, bytes, parameter->name);
   if (!buffer) return NULL;
-  if (buffer->emission) tilemlp_model_follows(ranks, buffer->reduced);
-  buffer->for_grads = for_grads;
+  if (buffer->emission) tilemlp_model_follows(ranks, buffer->done);
+  buffer->purpose = purpose;
   buffer->taken = true;
   return buffer;
 }

@@ -1,6 +1,6 @@
 /* The CPU has no streams, so there is nothing to order. */
+#include "codes.h"
 #include "device.h"
-#include "floats.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -66,6 +66,31 @@ static const char *convert(const tilemlp_conversion *job, void *stream) {
   return NULL;
 }
 
+static const char *measure(const tilemlp_coding *job, void *stream) {
+  (void)stream;
+  for (int64_t item = 0, items = tilemlp_shard_items(job); item < items; item++) {
+    *job->maxima = tilemlp_measure_item(job, item, *job->maxima);
+  }
+  return NULL;
+}
+
+static const char *quantize(const tilemlp_coding *job, void *stream) {
+  (void)stream;
+  const float scale = tilemlp_tensor_scale(job);
+  for (int64_t item = 0, items = tilemlp_shard_items(job); item < items; item++) {
+    tilemlp_quantize_item(job, item, scale);
+  }
+  return NULL;
+}
+
+static const char *widen(const tilemlp_coding *job, void *stream) {
+  (void)stream;
+  for (int64_t item = 0, items = tilemlp_whole_items(job); item < items; item++) {
+    tilemlp_widen_item(job, item);
+  }
+  return NULL;
+}
+
 const tilemlp_device_operations *tilemlp_ranks_device(void) {
   static const tilemlp_device_operations operations = {.target = "cpu",
                                                        .open = open_device,
@@ -81,6 +106,9 @@ const tilemlp_device_operations *tilemlp_ranks_device(void) {
                                                        .destroy_event = destroy,
                                                        .copy = copy,
                                                        .fill = fill,
-                                                       .convert = convert};
+                                                       .convert = convert,
+                                                       .measure = measure,
+                                                       .quantize = quantize,
+                                                       .widen = widen};
   return &operations;
 }

@@ -1,4 +1,5 @@
-/* Streams, events and one kernel, on the current CUDA device. */
+/* Streams, events and a few small kernels, on the current CUDA device. */
+#include "codes.h"
 #include "device.h"
 
 #include <cuda_bf16.h>
@@ -42,14 +43,22 @@ __device__ void convert_pack(To *to, const From *from, bool add) {
   *reinterpret_cast<Pack<To, kCount> *>(to) = sums;
 }
 
+__device__ int64_t thread_index() {
+  return (static_cast<int64_t>(blockIdx.x) * kThreads) + threadIdx.x;
+}
+
+__device__ int64_t thread_count() {
+  return static_cast<int64_t>(gridDim.x) * kThreads;
+}
+
 template <class To, class From> __global__ void convert_kernel(tilemlp_conversion job) {
   auto *to = static_cast<To *>(job.to);
   const auto *from = static_cast<const From *>(job.from);
   const bool aligned =
       (reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % 16 == 0;
   const int64_t packed = aligned ? job.count / kWidth * kWidth : 0;
-  const int64_t thread = (static_cast<int64_t>(blockIdx.x) * kThreads) + threadIdx.x;
-  const int64_t threads = static_cast<int64_t>(gridDim.x) * kThreads;
+  const int64_t thread = thread_index();
+  const int64_t threads = thread_count();
   for (int64_t i = thread * kWidth; i < packed; i += threads * kWidth) {
     convert_pack<kWidth>(to + i, from + i, job.add);
   }
@@ -81,8 +90,58 @@ const char *convert(const tilemlp_conversion *job, void *stream) {
                                      0, as_stream(stream)));
 }
 
+__global__ void __launch_bounds__(kThreads) measure_kernel(tilemlp_coding job, int64_t items) {
+  uint32_t largest = 0;
+  for (int64_t item = thread_index(); item < items; item += thread_count()) {
+    largest = tilemlp_measure_item(&job, item, largest);
+  }
+  for (int distance = warpSize / 2; distance > 0; distance /= 2) {
+    largest = max(largest, __shfl_xor_sync(~0U, largest, distance));
+  }
+  if (threadIdx.x % warpSize == 0) atomicMax(job.maxima, largest);
+}
+
+__global__ void __launch_bounds__(kThreads) quantize_kernel(tilemlp_coding job, int64_t items) {
+  const float scale = tilemlp_tensor_scale(&job);
+  for (int64_t item = thread_index(); item < items; item += thread_count()) {
+    tilemlp_quantize_item(&job, item, scale);
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) widen_kernel(tilemlp_coding job, int64_t items) {
+  for (int64_t item = thread_index(); item < items; item += thread_count()) {
+    tilemlp_widen_item(&job, item);
+  }
+}
+
+using CodingKernel = void (*)(tilemlp_coding, int64_t);
+
+const char *launch(CodingKernel kernel, tilemlp_coding job, int64_t items, void *stream) {
+  const int64_t blocks = std::min((items / kThreads) + 1, kMaxBlocks);
+  void *arguments[] = {&job, &items};
+  return why_failed(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(kThreads),
+                                     arguments, 0, as_stream(stream)));
+}
+
+const char *measure(const tilemlp_coding *job, void *stream) {
+  return launch(measure_kernel, *job, tilemlp_shard_items(job), stream);
+}
+
+const char *quantize(const tilemlp_coding *job, void *stream) {
+  return launch(quantize_kernel, *job, tilemlp_shard_items(job), stream);
+}
+
+const char *widen(const tilemlp_coding *job, void *stream) {
+  return launch(widen_kernel, *job, tilemlp_whole_items(job), stream);
+}
+
 /* A kernel that is loaded lazily waits for those that are running, a stuck collective included. */
 const char *open_device() {
+  for (const CodingKernel kernel : {measure_kernel, quantize_kernel, widen_kernel}) {
+    cudaFuncAttributes attributes;
+    const char *failure = why_failed(cudaFuncGetAttributes(&attributes, kernel));
+    if (failure) return failure;
+  }
   for (const tilemlp_dtype to : {TILEMLP_FP32, TILEMLP_FP16, TILEMLP_BF16}) {
     for (const tilemlp_dtype from : {TILEMLP_FP32, TILEMLP_FP16, TILEMLP_BF16}) {
       cudaFuncAttributes attributes;
@@ -165,8 +224,8 @@ const char *fill(void *to, int byte, int64_t bytes, void *stream) {
 
 const tilemlp_device_operations *tilemlp_ranks_device() {
   static const tilemlp_device_operations operations = {
-      "cuda",      open_device,   allocate,       free_memory, allocate_pinned,
-      free_pinned, create_stream, destroy_stream, query,       record,
-      wait_for,    destroy_event, copy,           fill,        convert};
+      "cuda",        open_device,    allocate, free_memory, allocate_pinned, free_pinned,
+      create_stream, destroy_stream, query,    record,      wait_for,        destroy_event,
+      copy,          fill,           convert,  measure,     quantize,        widen};
   return &operations;
 }

@@ -7,13 +7,12 @@
 enum { NO_GROUP = -1, NAN_BYTE = 0xff };
 
 /* Following the model orders this after the optimizer, and after the buffers' last readers. */
-static void gather(tilemlp_ranks *ranks, int32_t group) {
-  if (group == NO_GROUP || ranks->groups[group].gathered) return;
+static void gather_unscaled(tilemlp_ranks *ranks, int32_t group) {
   tilemlp_collectives_follow_model(ranks);
   for (int32_t i = 0; i < ranks->parameter_count; i++) {
     tilemlp_parameter *one = &ranks->parameters[i];
-    if (one->group != group) continue;
-    one->gathered = tilemlp_take_buffer(ranks, one, false);
+    if (one->group != group || one->travel.scaling) continue;
+    one->gathered = tilemlp_take_buffer(ranks, one, TILEMLP_FOR_WEIGHTS);
     if (!one->gathered) continue;
     tilemlp_communicate(
         ranks, &ranks->config.data,
@@ -26,16 +25,37 @@ static void gather(tilemlp_ranks *ranks, int32_t group) {
   ranks->groups[group].gathered = true;
 }
 
+/* A group that is there already may hold a weight in the other pass's orientation. */
+static void gather(const tilemlp_batch *batch, int32_t group, tilemlp_pass pass) {
+  tilemlp_ranks *ranks = batch->ranks;
+  if (group == NO_GROUP) return;
+  if (!ranks->groups[group].gathered) gather_unscaled(ranks, group);
+  for (int32_t i = 0; i < ranks->parameter_count; i++) {
+    tilemlp_parameter *one = &ranks->parameters[i];
+    if (one->group == group && one->travel.scaling) tilemlp_gather_codes(batch, one, pass);
+  }
+}
+
+static void widen(const tilemlp_batch *batch, int32_t group, tilemlp_pass pass) {
+  for (int32_t i = 0; i < batch->ranks->parameter_count; i++) {
+    tilemlp_parameter *one = &batch->ranks->parameters[i];
+    if (one->group == group && one->travel.scaling) tilemlp_widen_codes(batch, one, pass);
+  }
+}
+
 static void release(tilemlp_ranks *ranks, int32_t group) {
   if (ranks->config.poison) tilemlp_model_follows(ranks, ranks->groups[group].arrived);
   for (int32_t i = 0; i < ranks->parameter_count; i++) {
-    tilemlp_buffer *buffer = ranks->parameters[i].gathered;
-    if (ranks->parameters[i].group != group || !buffer) continue;
+    tilemlp_parameter *one = &ranks->parameters[i];
+    if (one->group != group) continue;
+    tilemlp_drop_codes(ranks, one);
+    if (!one->gathered) continue;
     if (ranks->config.poison) {
-      tilemlp_fill(ranks, buffer->data, NAN_BYTE, buffer->bytes, ranks->config.stream);
+      tilemlp_fill(ranks, one->gathered->data, NAN_BYTE, one->gathered->bytes,
+                   ranks->config.stream);
     }
-    buffer->taken = false;
-    ranks->parameters[i].gathered = NULL;
+    one->gathered->taken = false;
+    one->gathered = NULL;
   }
   ranks->groups[group].gathered = false;
 }
@@ -44,6 +64,7 @@ void tilemlp_release_groups(tilemlp_ranks *ranks) {
   for (int32_t group = 0; group < ranks->group_count; group++) {
     if (ranks->groups[group].gathered) release(ranks, group);
   }
+  ranks->maxima_known = false;
 }
 
 /* Forward is expected to repeat the last forward pass. Off that route, groups are expected in the
@@ -83,6 +104,13 @@ static bool is_kept(const tilemlp_batch *batch, int32_t group, tilemlp_pass pass
          (pass != TILEMLP_BACKWARD || latest_awaited(batch, group, false) != NO_GROUP);
 }
 
+/* Once a micro-batch has replayed a group, the others are expected to begin with a replay too. */
+static tilemlp_pass predict_pass(const tilemlp_batch *batch, int32_t group, tilemlp_pass now) {
+  if (now == TILEMLP_FORWARD || group == NO_GROUP) return now;
+  return batch->replays && !batch->ranks->groups[group].replayed ? TILEMLP_REPLAY
+                                                                 : TILEMLP_BACKWARD;
+}
+
 void tilemlp_enter_group(tilemlp_batch *batch, int32_t group, tilemlp_pass pass) {
   tilemlp_ranks *ranks = batch->ranks;
   const int32_t next =
@@ -91,7 +119,16 @@ void tilemlp_enter_group(tilemlp_batch *batch, int32_t group, tilemlp_pass pass)
     if (other == group || other == next || !ranks->groups[other].gathered) continue;
     if (!is_kept(batch, other, pass)) release(ranks, other);
   }
-  gather(ranks, group);
-  gather(ranks, next);
+  ranks->groups[group].replayed = pass == TILEMLP_REPLAY;
+  batch->replays |= pass == TILEMLP_REPLAY;
+
+  gather(batch, group, pass);
+  if (pass == TILEMLP_REPLAY && latest_awaited(batch, NO_GROUP, true) == group) {
+    /* Its own backward comes next, so the weights that turn go ahead of the next group. */
+    widen(batch, group, pass);
+    gather(batch, group, TILEMLP_BACKWARD);
+  }
+  gather(batch, next, predict_pass(batch, next, pass));
+  widen(batch, group, pass);
   tilemlp_model_follows(ranks, ranks->groups[group].arrived);
 }

@@ -5,7 +5,7 @@
 void tilemlp_open_gradient(tilemlp_ranks *ranks, tilemlp_parameter *parameter, tilemlp_use *use) {
   if (parameter->grad_dtype == TILEMLP_NONE) return;
   if (ranks->config.fsdp && !parameter->sum) {
-    parameter->sum = tilemlp_take_buffer(ranks, parameter, true);
+    parameter->sum = tilemlp_take_buffer(ranks, parameter, TILEMLP_FOR_GRADS);
     if (!parameter->sum) return;
   }
   use->grad = parameter->sum ? parameter->sum->data : parameter->grad;
@@ -53,7 +53,7 @@ static void reduce(tilemlp_ranks *ranks, tilemlp_parameter *one) {
                     config->collective_stream);
   }
   if (one->sum) {
-    tilemlp_mark_collectives(ranks, &one->sum->reduced);
+    tilemlp_mark_collectives(ranks, &one->sum->done);
     one->sum->emission = ++ranks->emissions;
     one->sum->group = one->group;
     one->sum->taken = false;

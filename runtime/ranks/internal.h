@@ -11,15 +11,25 @@
 
 enum { TILEMLP_NAME_BYTES = 96 };
 
+/* Each has its own order between the streams, so a buffer never changes its purpose. */
+typedef enum tilemlp_purpose {
+  TILEMLP_FOR_WEIGHTS, /* the collective stream writes it */
+  TILEMLP_FOR_WIDENED, /* only the model's stream touches it */
+  TILEMLP_FOR_CODES,   /* every rank's message; the model's stream has it first and last */
+  TILEMLP_FOR_GRADS    /* the model's stream writes it, and the collective stream has it last */
+} tilemlp_purpose;
+
 /* A whole weight or gradient under fsdp. It is kept for the next one of its size. */
 typedef struct tilemlp_buffer {
   struct tilemlp_buffer *next;
   void *data;
   int64_t bytes;
-  bool for_grads, taken;
+  tilemlp_purpose purpose;
+  tilemlp_scaling scaling; /* of the codes that it holds, or was widened from */
+  bool taken;
+  void *done; /* event: the gather of its codes, or its reduction */
 
   /* While its reduction may still be running. */
-  void *reduced;
   int64_t emission; /* counts from 1; 0 once it is known to be over */
   int32_t group;
 } tilemlp_buffer;
@@ -30,17 +40,30 @@ typedef struct tilemlp_slice {
   bool split; /* otherwise every tensor rank has all of it */
 } tilemlp_slice;
 
+/* How fsdp gathers a parameter. Zeroed, it goes as it is. */
+typedef struct tilemlp_travel {
+  tilemlp_scaling scaling; /* forward's */
+
+  /* Only with blocks. */
+  int64_t cols;         /* of the slice */
+  bool turns;           /* backward's products sum over the other axis */
+  bool projects;        /* G or U come from it, so it cannot turn if they are recomputed */
+  bool spec_recomputes; /* which they may be under its spec's `keep` */
+} tilemlp_travel;
+
 typedef struct tilemlp_parameter {
   char name[TILEMLP_NAME_BYTES];
   const void *values;
   tilemlp_shape shape;
   tilemlp_dtype dtype, grad_dtype;
   tilemlp_slice slice;
+  tilemlp_travel travel;
+  bool of_mlp; /* otherwise a trainer has added it */
   int32_t group;
 
   int64_t count, shard_count; /* elements of the slice, and of a padded shard of it */
   void *weights, *grad;       /* the shard's */
-  tilemlp_buffer *gathered, *sum;
+  tilemlp_buffer *codes, *gathered, *sum;
 
   int32_t uses[TILEMLP_BACKWARD + 1]; /* running, by pass */
   bool summing;                       /* the accumulator holds terms that have not left */
@@ -50,7 +73,8 @@ typedef struct tilemlp_parameter {
 typedef struct tilemlp_group {
   int32_t label, running;
   bool gathered;
-  void *arrived; /* event */
+  bool replayed; /* that was its latest use */
+  void *arrived; /* event: those of its parameters that travel as they are */
 } tilemlp_group;
 
 /* Plans are plain data, so they are copied rather than shared. */
@@ -79,6 +103,7 @@ typedef enum tilemlp_topic {
   TILEMLP_TOPIC_SPECS,
   TILEMLP_TOPIC_TIES,
   TILEMLP_TOPIC_PARAMETERS,
+  TILEMLP_TOPIC_GATHER,
   TILEMLP_TOPIC_CALLS, /* since the last meeting */
   TILEMLP_TOPICS
 } tilemlp_topic;
@@ -114,6 +139,8 @@ struct tilemlp_ranks {
 
   tilemlp_buffer *buffers;
   int64_t emissions;
+  uint32_t *maxima; /* on the device: by rank of the data axis, then by parameter */
+  bool maxima_known;
   char *exchange;
   int64_t exchange_bytes;
   void *tile_arrived[2]; /* events */
@@ -135,6 +162,7 @@ struct tilemlp_batch {
   /* The parameters of the forward uses whose backward has not come, oldest first. */
   int32_t *awaited;
   int32_t awaited_count;
+  bool replays; /* it has had a replay */
 
   tilemlp_plan plans[]; /* by kind */
 };
@@ -174,9 +202,13 @@ void tilemlp_free(tilemlp_ranks *ranks, void *memory);
 /* ---- streams.c: empty work is skipped ---- */
 
 void tilemlp_check_device(tilemlp_ranks *ranks, const char *failure);
-void tilemlp_copy(tilemlp_ranks *ranks, void *to, const void *from, int64_t bytes, void *stream);
+void tilemlp_copy_bytes(tilemlp_ranks *ranks, void *to, const void *from, int64_t bytes,
+                        void *stream);
 void tilemlp_fill(tilemlp_ranks *ranks, void *to, int byte, int64_t bytes, void *stream);
 void tilemlp_convert(tilemlp_ranks *ranks, tilemlp_conversion conversion, void *stream);
+
+/* On the model's stream. */
+void tilemlp_run_coding(tilemlp_ranks *ranks, tilemlp_coder *coder, const tilemlp_coding *job);
 
 /* Later collectives wait for the model's work so far. */
 void tilemlp_collectives_follow_model(tilemlp_ranks *ranks);
@@ -209,15 +241,33 @@ tilemlp_status tilemlp_register(tilemlp_ranks *ranks, const tilemlp_parameter *d
 
 /* ---- buffers.c ---- */
 
-/* Weights are for the collective stream to write, and gradients for the model's. */
 tilemlp_buffer *tilemlp_take_buffer(tilemlp_ranks *ranks, const tilemlp_parameter *parameter,
-                                    bool for_grads);
+                                    tilemlp_purpose purpose);
 
 /* ---- gather.c ---- */
 
 /* Makes a group's weights ready for the model's stream, and starts on the next group's. */
 void tilemlp_enter_group(tilemlp_batch *batch, int32_t group, tilemlp_pass pass);
 void tilemlp_release_groups(tilemlp_ranks *ranks);
+
+/* ---- quantized.c ---- */
+
+tilemlp_travel tilemlp_choose_travel(const tilemlp_context *context, int param,
+                                     tilemlp_gather format, bool no_dx);
+
+/* For a weight that another MLP uses too. */
+void tilemlp_share_travel(tilemlp_travel *first, const tilemlp_travel *other);
+
+/* Backward's orientations follow from `keep`, so ranks must not differ in them. */
+void tilemlp_hash_orientations(tilemlp_ranks *ranks, const tilemlp_batch_options *options);
+
+int64_t tilemlp_message_bytes(const tilemlp_parameter *one);
+
+/* Starts the gather that a pass needs, and ends it. Neither repeats what has been done. */
+void tilemlp_gather_codes(const tilemlp_batch *batch, tilemlp_parameter *one, tilemlp_pass pass);
+void tilemlp_widen_codes(const tilemlp_batch *batch, tilemlp_parameter *one, tilemlp_pass pass);
+
+void tilemlp_drop_codes(tilemlp_ranks *ranks, tilemlp_parameter *one);
 
 /* ---- uses.c ---- */
 

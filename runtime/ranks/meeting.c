@@ -14,7 +14,7 @@ static void exchange_reports(tilemlp_ranks *ranks) {
   tilemlp_report *all = ranks->device_reports;
   tilemlp_report *own = all + ranks->rank;
   tilemlp_report *row = own - config->tensor.rank;
-  tilemlp_copy(ranks, own, ranks->reports + ranks->rank, bytes, config->collective_stream);
+  tilemlp_copy_bytes(ranks, own, ranks->reports + ranks->rank, bytes, config->collective_stream);
   tilemlp_communicate(ranks, &config->tensor,
                       (tilemlp_collective){
                           .kind = TILEMLP_ALL_GATHER, .send = own, .receive = row, .count = bytes});
@@ -23,7 +23,7 @@ static void exchange_reports(tilemlp_ranks *ranks) {
                                            .send = row,
                                            .receive = all,
                                            .count = config->tensor.ranks * bytes});
-  tilemlp_copy(ranks, ranks->reports, all, ranks->count * bytes, config->collective_stream);
+  tilemlp_copy_bytes(ranks, ranks->reports, all, ranks->count * bytes, config->collective_stream);
   tilemlp_drain(ranks, config->collective_stream);
 }
 
@@ -48,8 +48,9 @@ static tilemlp_status find_failure(const tilemlp_ranks *ranks) {
 
 static tilemlp_status find_difference(const tilemlp_ranks *ranks) {
   static const char *const topics[TILEMLP_TOPICS] = {
-      "config", "specs", "ties", "parameters (number, shapes, types, groups or frozen ones)",
-      "calls (their order, or the options of a micro-batch)"};
+      "config",         "specs",
+      "ties",           "parameters (number, shapes, types, groups or frozen ones)",
+      "gather formats", "calls (their order, or the options of a micro-batch)"};
   const tilemlp_report *reports = ranks->reports;
   for (int topic = 0; topic < TILEMLP_TOPICS; topic++) {
     for (int32_t rank = 1; rank < ranks->count; rank++) {

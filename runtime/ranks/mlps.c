@@ -5,11 +5,13 @@
 #include <stdio.h>
 #include <string.h>
 
-/* Where a rank's units begin. Cuts fall on multiples of 8, which the fused path needs, or on whole
- * kernel tiles where that leaves the slices nearly even. */
-static int64_t first_unit(int64_t units, int32_t rank, int32_t ranks) {
+/* Where a rank's units begin. Cuts fall on multiples of 8, which the fused path needs, or of 16 in
+ * FP8, or on whole kernel tiles where that leaves the slices nearly even. */
+static int64_t first_unit(const tilemlp_layer *layer, int32_t rank, int32_t ranks) {
+  const int64_t units = layer->intermediate;
   int64_t quantum = 128;
   if (units / ranks < 8 * quantum) quantum = units / ranks < 8 ? 1 : 8;
+  if (layer->fp8) quantum = tilemlp_max(quantum, TILEMLP_FP8_GRAIN);
   return tilemlp_min(units, tilemlp_ceil_div(units, quantum) * rank / ranks * quantum);
 }
 
@@ -33,24 +35,36 @@ static tilemlp_slice slice_param(const tilemlp_communicator *axis, const tilemlp
   const int64_t runs = (along_cols ? whole.rows : 1) * (halves ? 2 : 1);
   const int64_t units = context->layer->intermediate;
   const int64_t per_unit = count / runs / units;
-  return (tilemlp_slice){first_unit(units, axis->rank, axis->ranks) * per_unit,
+  return (tilemlp_slice){first_unit(context->layer, axis->rank, axis->ranks) * per_unit,
                          context->intermediate * per_unit, units * per_unit, runs, true};
 }
 
-static tilemlp_status open_context(const tilemlp_ranks *ranks, tilemlp_bundle bundle,
-                                   tilemlp_context **context) {
-  const tilemlp_communicator *axis = &ranks->config.tensor;
-  if (bundle.intermediate < axis->ranks) {
-    return tilemlp_fail(TILEMLP_UNSUPPORTED,
-                        "%" PRId64 " intermediate units cannot be split over %" PRId32 " ranks",
-                        bundle.intermediate, axis->ranks);
-  }
-  tilemlp_config config =
-      bundle.config(first_unit(bundle.intermediate, axis->rank + 1, axis->ranks) -
-                    first_unit(bundle.intermediate, axis->rank, axis->ranks));
+static tilemlp_status open_slice(const tilemlp_ranks *ranks, tilemlp_bundle bundle, int64_t units,
+                                 tilemlp_context **context) {
+  tilemlp_config config = bundle.config(units);
   config.multiprocessors = ranks->config.multiprocessors;
   config.tf32 = ranks->config.tf32;
   return bundle.create(&config, context);
+}
+
+/* Only a context shows the layer, which says where it may be cut. So the whole is opened first. */
+static tilemlp_status open_context(const tilemlp_ranks *ranks, tilemlp_bundle bundle,
+                                   tilemlp_context **context) {
+  if (!tilemlp_is_split(ranks)) return open_slice(ranks, bundle, bundle.intermediate, context);
+  tilemlp_context *whole = NULL;
+  TILEMLP_TRY(open_slice(ranks, bundle, bundle.intermediate, &whole));
+  const tilemlp_layer *layer = whole->layer;
+  tilemlp_destroy(whole);
+
+  const tilemlp_communicator *axis = &ranks->config.tensor;
+  if (layer->intermediate / (layer->fp8 ? TILEMLP_FP8_GRAIN : 1) < axis->ranks) {
+    return tilemlp_fail(TILEMLP_UNSUPPORTED,
+                        "%" PRId64 " intermediate units cannot be split over %" PRId32 " ranks%s",
+                        layer->intermediate, axis->ranks,
+                        layer->fp8 ? ": in FP8 each needs 16" : "");
+  }
+  const int64_t first = first_unit(layer, axis->rank, axis->ranks);
+  return open_slice(ranks, bundle, first_unit(layer, axis->rank + 1, axis->ranks) - first, context);
 }
 
 static int32_t find_kind(const tilemlp_ranks *ranks, const tilemlp_kind *wanted) {
@@ -86,7 +100,8 @@ static tilemlp_status check_names(const tilemlp_context *context,
 }
 
 static tilemlp_status add_weights(tilemlp_ranks *ranks, const tilemlp_context *context,
-                                  const tilemlp_mlp_options *options, tilemlp_mlp *mlp) {
+                                  tilemlp_gather format, const tilemlp_mlp_options *options,
+                                  tilemlp_mlp *mlp) {
   if (strcmp(context->layer->target->name, ranks->device->target) != 0) {
     return tilemlp_fail(TILEMLP_UNSUPPORTED, "%s is built for %s, but the ranks' runtime for %s",
                         context->layer->name, context->layer->target->name, ranks->device->target);
@@ -106,6 +121,10 @@ static tilemlp_status add_weights(tilemlp_ranks *ranks, const tilemlp_context *c
                                              .dtype = whole.dtype,
                                              .frozen = options->frozen[i],
                                          });
+    drafts[count].of_mlp = true;
+    if (ranks->config.fsdp) {
+      drafts[count].travel = tilemlp_choose_travel(context, i, format, options->no_dx);
+    }
     if (tilemlp_is_split(ranks)) {
       drafts[count].slice = slice_param(&ranks->config.tensor, context, i, whole.shapes[i]);
     }
@@ -119,12 +138,15 @@ static tilemlp_status add_weights(tilemlp_ranks *ranks, const tilemlp_context *c
   return tilemlp_ok();
 }
 
-static tilemlp_status add_mlp(tilemlp_ranks *ranks, tilemlp_bundle bundle,
+static tilemlp_status add_mlp(tilemlp_ranks *ranks, tilemlp_bundle bundle, tilemlp_gather format,
                               const tilemlp_mlp_options *options, int32_t *number) {
   TILEMLP_TRY(tilemlp_check_struct(options, sizeof *options, "options"));
   if (!number) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "the mlp pointer is null");
   if (!bundle.config || !bundle.create)
     return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "bundle is empty");
+  if ((unsigned)format > TILEMLP_GATHER_MXFP8) {
+    return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "the gather format is unknown: %d", (int)format);
+  }
   tilemlp_mlp *mlps = tilemlp_grow(ranks, ranks->mlps, ranks->mlp_count, sizeof *mlps);
   if (mlps) ranks->mlps = mlps;
   tilemlp_kind *kinds = tilemlp_grow(ranks, ranks->kinds, ranks->kind_count, sizeof *kinds);
@@ -141,7 +163,7 @@ static tilemlp_status add_mlp(tilemlp_ranks *ranks, tilemlp_bundle bundle,
   if (mlp->kind == ranks->kind_count) TILEMLP_TRY(open_context(ranks, bundle, &fresh->context));
 
   const tilemlp_context *context = kinds[mlp->kind].context;
-  const tilemlp_status status = add_weights(ranks, context, options, mlp);
+  const tilemlp_status status = add_weights(ranks, context, format, options, mlp);
   if (status.code != TILEMLP_OK) {
     tilemlp_destroy(fresh->context);
     return status;
@@ -153,8 +175,14 @@ static tilemlp_status add_mlp(tilemlp_ranks *ranks, tilemlp_bundle bundle,
   return tilemlp_ok();
 }
 
+tilemlp_status tilemlp_ranks_add_mlp_as(tilemlp_ranks *ranks, tilemlp_bundle bundle,
+                                        tilemlp_gather format, const tilemlp_mlp_options *options,
+                                        int32_t *mlp) {
+  if (!ranks) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "ranks is null");
+  return tilemlp_note(ranks, add_mlp(ranks, bundle, format, options, mlp));
+}
+
 tilemlp_status tilemlp_ranks_add_mlp(tilemlp_ranks *ranks, tilemlp_bundle bundle,
                                      const tilemlp_mlp_options *options, int32_t *mlp) {
-  if (!ranks) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "ranks is null");
-  return tilemlp_note(ranks, add_mlp(ranks, bundle, options, mlp));
+  return tilemlp_ranks_add_mlp_as(ranks, bundle, TILEMLP_GATHER_DTYPE, options, mlp);
 }

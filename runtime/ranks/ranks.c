@@ -155,7 +155,7 @@ void tilemlp_ranks_destroy(tilemlp_ranks *ranks) {
     tilemlp_buffer *buffer = ranks->buffers;
     ranks->buffers = buffer->next;
     tilemlp_free(ranks, buffer->data);
-    device->destroy_event(buffer->reduced);
+    device->destroy_event(buffer->done);
     free(buffer);
   }
   for (int32_t i = 0; i < ranks->parameter_count; i++) {
@@ -164,6 +164,7 @@ void tilemlp_ranks_destroy(tilemlp_ranks *ranks) {
   }
   for (int32_t i = 0; i < ranks->group_count; i++) device->destroy_event(ranks->groups[i].arrived);
   for (int32_t i = 0; i < ranks->kind_count; i++) tilemlp_destroy(ranks->kinds[i].context);
+  tilemlp_free(ranks, ranks->maxima);
   tilemlp_free(ranks, ranks->exchange);
   tilemlp_free(ranks, ranks->device_reports);
   device->free_pinned(ranks->reports);

@@ -19,6 +19,11 @@ static bool overlap(const tilemlp_parameter *a, const tilemlp_parameter *b) {
          b_start < a_start + (uintptr_t)(whole_count(a) * tilemlp_dtype_bytes(a->dtype));
 }
 
+static tilemlp_gather format_of(const tilemlp_parameter *one) {
+  if (one->travel.scaling == TILEMLP_UNSCALED) return TILEMLP_GATHER_DTYPE;
+  return one->travel.scaling == TILEMLP_PER_TENSOR ? TILEMLP_GATHER_FP8 : TILEMLP_GATHER_MXFP8;
+}
+
 static const char *why_no_tie(const tilemlp_parameter *a, const tilemlp_parameter *b) {
   if (a->values != b->values) return "they start at different addresses";
   if (a->dtype != b->dtype) return "their types differ";
@@ -28,6 +33,10 @@ static const char *why_no_tie(const tilemlp_parameter *a, const tilemlp_paramete
   if (a->grad_dtype != b->grad_dtype) return "only one of them is frozen";
   if (a->slice.split != b->slice.split || a->slice.runs != b->slice.runs) {
     return "the tensor axis splits them differently";
+  }
+  if (a->of_mlp && format_of(a) != format_of(b)) {
+    return b->of_mlp ? "they are gathered in different formats"
+                     : "only the MLP gathers it as FP8 (add the MLP first, and both do)";
   }
   return NULL;
 }
@@ -95,7 +104,7 @@ static void load_shard(tilemlp_ranks *ranks, tilemlp_parameter *one) {
   for (int64_t j = shard.first, end = shard.first + shard.count; j < end;) {
     const int64_t count = tilemlp_min(end - j, shard.run - (j % shard.run));
     const int64_t from = shard.start + (j / shard.run * shard.pitch) + (j % shard.run);
-    tilemlp_copy(ranks, to, (const char *)one->values + (from * size), count * size, stream);
+    tilemlp_copy_bytes(ranks, to, (const char *)one->values + (from * size), count * size, stream);
     to += count * size;
     j += count;
   }
@@ -137,8 +146,10 @@ static void append(tilemlp_ranks *ranks, const tilemlp_parameter *draft, int32_t
   if (!one->slice.split) one->slice = (tilemlp_slice){0, whole_count(one), 0, 1, false};
   one->count = one->shard_count = one->slice.runs * one->slice.run;
   if (ranks->config.fsdp) {
+    /* A cut between bands of whole blocks goes through no block of either orientation. */
+    const int64_t quantum = one->travel.cols ? TILEMLP_BLOCK * one->travel.cols : SHARD_QUANTUM;
     one->shard_count =
-        tilemlp_round_up(tilemlp_ceil_div(one->count, ranks->config.data.ranks), SHARD_QUANTUM);
+        tilemlp_round_up(tilemlp_ceil_div(one->count, ranks->config.data.ranks), quantum);
   }
   load_shard(ranks, one);
 
@@ -146,6 +157,7 @@ static void append(tilemlp_ranks *ranks, const tilemlp_parameter *draft, int32_t
   for (size_t i = 0; i < sizeof shared / sizeof *shared; i++) {
     tilemlp_mix(ranks, TILEMLP_TOPIC_PARAMETERS, (uint64_t)shared[i]);
   }
+  tilemlp_mix(ranks, TILEMLP_TOPIC_GATHER, one->travel.scaling);
 }
 
 tilemlp_parameter tilemlp_draft(const tilemlp_ranks *ranks,
@@ -179,6 +191,8 @@ tilemlp_status tilemlp_register(tilemlp_ranks *ranks, const tilemlp_parameter *d
     if (numbers[i] >= 0) {
       tilemlp_mix(ranks, TILEMLP_TOPIC_TIES, (uint64_t)ranks->parameter_count);
       tilemlp_mix(ranks, TILEMLP_TOPIC_TIES, (uint64_t)numbers[i]);
+      if (drafts[i].of_mlp)
+        tilemlp_share_travel(&ranks->parameters[numbers[i]].travel, &drafts[i].travel);
       continue;
     }
     numbers[i] = ranks->parameter_count;

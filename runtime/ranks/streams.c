@@ -16,7 +16,8 @@ void tilemlp_check_device(tilemlp_ranks *ranks, const char *failure) {
                                          ranks->device->target, failure));
 }
 
-void tilemlp_copy(tilemlp_ranks *ranks, void *to, const void *from, int64_t bytes, void *stream) {
+void tilemlp_copy_bytes(tilemlp_ranks *ranks, void *to, const void *from, int64_t bytes,
+                        void *stream) {
   if (bytes == 0 || is_broken(ranks)) return;
   tilemlp_check_device(ranks, ranks->device->copy(to, from, bytes, stream));
 }
@@ -29,6 +30,10 @@ void tilemlp_fill(tilemlp_ranks *ranks, void *to, int byte, int64_t bytes, void 
 void tilemlp_convert(tilemlp_ranks *ranks, tilemlp_conversion conversion, void *stream) {
   if (conversion.count == 0 || is_broken(ranks)) return;
   tilemlp_check_device(ranks, ranks->device->convert(&conversion, stream));
+}
+
+void tilemlp_run_coding(tilemlp_ranks *ranks, tilemlp_coder *coder, const tilemlp_coding *job) {
+  if (!is_broken(ranks)) tilemlp_check_device(ranks, coder(job, ranks->config.stream));
 }
 
 void tilemlp_collectives_follow_model(tilemlp_ranks *ranks) {

@@ -94,7 +94,7 @@ static void gather_rows(const pipeline *flow, int64_t tile, const char *from, ch
   const int64_t part_bytes = flow->batch->rows * flow->hidden * size;
   const int64_t own_bytes = own_count(flow, tile) * size;
   char *part = to + (flow->part * part_bytes);
-  if (own_bytes) tilemlp_copy(ranks, part, from + (tile * part_bytes), own_bytes, stream);
+  if (own_bytes) tilemlp_copy_bytes(ranks, part, from + (tile * part_bytes), own_bytes, stream);
   tilemlp_fill(ranks, part + own_bytes, 0, part_bytes - own_bytes, stream);
   if (ranks->config.replicated_tokens) return;
   tilemlp_communicate(

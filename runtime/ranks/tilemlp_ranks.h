@@ -115,7 +115,8 @@ typedef struct tilemlp_parameter_options {
   int32_t group; /* equal numbers are gathered together; 0 for a group of its own */
 } tilemlp_parameter_options;
 
-/* A tensor that is already there is a tie: it keeps its number, its name and its group. */
+/* A tensor that is already there is a tie: it keeps its number, its name, its group and the
+ * format that it is gathered in. */
 tilemlp_status tilemlp_ranks_add_parameter(tilemlp_ranks *ranks,
                                            const tilemlp_parameter_options *options,
                                            int32_t *parameter);
@@ -139,6 +140,18 @@ typedef struct tilemlp_bundle {
 
 tilemlp_status tilemlp_ranks_add_mlp(tilemlp_ranks *ranks, tilemlp_bundle bundle,
                                      const tilemlp_mlp_options *options, int32_t *mlp);
+
+/* A spec's `gather`: what fsdp sends of an MLP's weights. Its biases always go as they are. */
+typedef enum tilemlp_gather {
+  TILEMLP_GATHER_DTYPE,
+  TILEMLP_GATHER_FP8,  /* E4M3, with one scale for the tensor */
+  TILEMLP_GATHER_MXFP8 /* E4M3, with an E8M0 scale for every 32 elements */
+} tilemlp_gather;
+
+/* Without fsdp, or on one rank, nothing is gathered and the format has no effect. */
+tilemlp_status tilemlp_ranks_add_mlp_as(tilemlp_ranks *ranks, tilemlp_bundle bundle,
+                                        tilemlp_gather format, const tilemlp_mlp_options *options,
+                                        int32_t *mlp);
 
 /* This rank's part of a parameter, for the optimizer and for checkpoints. The pointers never
  * change. The gradient is whole once a step's last micro-batch has finished. */
