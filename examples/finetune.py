@@ -1,7 +1,7 @@
 """Fine-tunes SmolLM2-135M with transformers' Trainer, on a CPU or a GPU, with tiled MLPs.
 
 pip install transformers accelerate
-python finetune.py [--text FILE] [--length 8192] [--output FOLDER]
+python finetune.py [--text FILE] [--length 8192] [--fp8] [--output FOLDER]
 """
 
 import argparse
@@ -22,6 +22,7 @@ def parse_options() -> argparse.Namespace:
     add("--length", type=int, default=256, help="tokens per sequence")
     add("--steps", type=int, default=10)
     add("--learning-rate", type=float, default=1e-4)
+    add("--fp8", action="store_true", help="the MLPs' products in FP8; for a Hopper card")
     add("--output", type=Path, help="where to save the model")
     return parser.parse_args()
 
@@ -31,7 +32,7 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
 
-    report = tilemlp.patch(model)  # all that tilemlp needs
+    report = tilemlp.patch(model, compute="fp8" if options.fp8 else None)  # all that tilemlp needs
 
     text = options.text.read_text(encoding="utf-8") if options.text else "\n".join(topics.values())
     tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
@@ -43,7 +44,8 @@ def main() -> None:
             max_steps=options.steps,
             learning_rate=options.learning_rate,
             per_device_train_batch_size=1,
-            bf16=on_gpu,
+            bf16=on_gpu or options.fp8,
+            use_cpu=not on_gpu,
             dataloader_pin_memory=on_gpu,
             gradient_checkpointing=True,
             # The kind whose replay skips the MLP.

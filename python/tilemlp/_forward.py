@@ -122,12 +122,23 @@ class Forward:
         x = [*args, *kwargs.values(), None][0]
         if len(args) + len(kwargs) != 1 or not isinstance(x, Tensor) or x.dim() == 0:
             return self._untiled("it was not called with just one tensor", args, kwargs)
-        if _is_exporting() or x.is_meta:
+        if x.is_meta:
+            return self.own(*args, **kwargs)
+        if _is_exporting():
+            self._refuse_if_fp8("it is being exported or traced")
             return self.own(*args, **kwargs)  # such a graph must stand without tilemlp
         if torch.compiler.is_compiling():
             y = None if self._is_stale() else self._try_generated(x)[0]
             return self._choose(x) if y is None else y
         return self._choose(x)
+
+    def _refuse_if_fp8(self, reason: str) -> None:
+        """Only the generated path has FP8, and no other may quietly take its place."""
+        if self.policy.fp8:
+            raise RuntimeError(
+                f"tilemlp: this {type(self.module).__name__} cannot compute in FP8: {reason}. "
+                'To run it in its own type, unpatch it, or patch it again without compute="fp8".'
+            )
 
     def _try_generated(self, x: Tensor) -> tuple[Tensor | None, str]:
         """The result, or why there is none."""
@@ -136,7 +147,7 @@ class Forward:
         if problem is not None or formula is None:
             return None, problem or ""
         params, order = _children.params(module, formula)
-        if problem := _generated.obstacle([x, *params]):
+        if problem := _generated.obstacle([x, *params], self.policy):
             return None, problem
         activation, calls = formula.spec_activation(), self.compiled_calls
         y = _generated.run([x, *params], activation, formula.layout, order, self.policy, calls)
@@ -159,6 +170,7 @@ class Forward:
             self.calls["generated"] += 1
             return y
 
+        self._refuse_if_fp8(reason)
         slots = _replay.module_slots(self.module)
         tensors = _generic.tensors_in(slots)
         if problem := self.why_not_tiled([x, *tensors]):
@@ -173,6 +185,7 @@ class Forward:
 
     @torch.compiler.disable
     def _untiled(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._refuse_if_fp8(reason)
         _generic.warn_untiled(reason)
         self.calls["untiled"] += 1
         self.reason = reason

@@ -41,7 +41,9 @@ class PerTensor:
         # A collective's maximum may drop a NaN, but not an infinity.
         largest = shard.abs().amax().nan_to_num(nan=torch.inf, posinf=torch.inf).view(1)
         dist.all_reduce(largest, dist.ReduceOp.MAX, group)
-        scale = (largest / _E4M3_MAX).clamp(min=torch.finfo(torch.float32).tiny)
+        # By a tensor: given a number, CUDA multiplies by its reciprocal, and the last bit differs.
+        scale = largest / torch.full_like(largest, _E4M3_MAX)
+        scale = scale.clamp(min=torch.finfo(torch.float32).tiny)
         scale = scale.masked_fill(largest.isinf(), torch.nan)
         return _encode(shard, scale), scale
 

@@ -86,7 +86,8 @@ def quantize_gather(model: nn.Module, format: str) -> list[str]:
 
     Call it before `fully_shard`, and before making the optimizer: it replaces those Parameters.
     They keep their values, type and ties. Only the gathered copies are rounded, and those are
-    widened again before any product. Calling it again replaces the format.
+    widened again before any product, even one in FP8.
+    Calling it again replaces the format.
     """
     _require_module(model)
     if not isinstance(format, str) or format not in FORMATS:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tilemlp import _autograd
 from tilemlp import _capi as capi
-from tilemlp._kernels import DTYPES, Form, Kernels, kernels_for
+from tilemlp._kernels import DTYPES, FP8_GRAIN, Form, Kernels, kernels_for
 from tilemlp._policy import Policy, Size, read_policy
 
 
@@ -40,6 +40,11 @@ class _Step:
         return self.kernels.backward(self.policy, dy, saved, wanted[: len(saved)], kept)
 
 
+def _policy_from(kind: int, value: int, keep: int, fp8: int = 0) -> Policy:
+    """An operator's list holds only integers."""
+    return Policy(kind, value, keep, bool(fp8))
+
+
 @torch.library.custom_op("tilemlp::forward", mutates_args=())
 def _forward_op(
     inputs: list[Tensor],
@@ -52,8 +57,9 @@ def _forward_op(
 ) -> Tensor:
     if calls is not None:
         calls.data.add_(1)  # undeclared, which is harmless: no graph reads it
-    kernels = kernels_for(Form(activation, layout, weight_order, dtype), inputs)
-    return kernels.forward(kernels.plan_for(Policy(*policy), inputs), inputs, None)
+    chosen = _policy_from(*policy)
+    kernels = kernels_for(Form(activation, layout, weight_order, dtype, chosen.fp8), inputs)
+    return kernels.forward(kernels.plan_for(chosen, inputs), inputs, None)
 
 
 @torch.library.custom_op("tilemlp::backward", mutates_args=())
@@ -67,8 +73,9 @@ def _backward_op(
     weight_order: str,
     dtype: torch.dtype,
 ) -> list[Tensor]:
-    kernels = kernels_for(Form(activation, layout, weight_order, dtype), inputs)
-    grads = kernels.backward(Policy(*policy), dy, inputs, wanted, None)
+    chosen = _policy_from(*policy)
+    kernels = kernels_for(Form(activation, layout, weight_order, dtype, chosen.fp8), inputs)
+    grads = kernels.backward(chosen, dy, inputs, wanted, None)
     return [grad for grad in grads if grad is not None]
 
 
@@ -108,7 +115,31 @@ def _has_kernels(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def obstacle(inputs: Sequence[Tensor]) -> str | None:
+@torch.compiler.assume_constant_result
+def _why_no_fp8_kernels(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return None
+    major, minor = torch.cuda.get_device_capability(device)
+    if (major, minor) == (9, 0):
+        return None
+    return f"FP8 needs a Hopper card (sm_90), but {device} is sm_{major}{minor}"
+
+
+def fp8_size_obstacle(sizes: Sequence[int]) -> str | None:
+    for size in sizes:
+        if size % FP8_GRAIN:
+            return f"FP8 needs sizes that are multiples of {FP8_GRAIN}, but one is {size}"
+    return None
+
+
+def _fp8_obstacle(x: Tensor, params: Sequence[Tensor]) -> str | None:
+    if (_autograd.autocast_type(x.device) or x.dtype) == torch.float32:
+        return "FP8 needs bf16 or fp16 around it, but x is fp32: cast the model, or use autocast"
+    sizes = [size for param in params for size in param.shape]
+    return fp8_size_obstacle(sizes) or _why_no_fp8_kernels(x.device)
+
+
+def obstacle(inputs: Sequence[Tensor], policy: Policy) -> str | None:
     """Why no bundle can take these tensors, x first."""
     x = inputs[0]
     if not _has_kernels(x.device):
@@ -120,7 +151,7 @@ def obstacle(inputs: Sequence[Tensor]) -> str | None:
             return f"there are no kernels for {tensor.dtype}"
         if tensor.dtype != x.dtype and _autograd.autocast_type(x.device) is None:
             return f"x is {x.dtype} and a weight is {tensor.dtype}, without autocast"
-    return None
+    return _fp8_obstacle(x, inputs[1:]) if policy.fp8 else None
 
 
 def with_biases(
@@ -148,10 +179,10 @@ def run(
     dtype = _autograd.autocast_type(inputs[0].device) or inputs[0].dtype
     if torch.compiler.is_compiling():
         # The compiler decides what is saved, and itself drops a replay that nothing needs.
-        options = [policy.kind, policy.value, capi.KEEP_NONE]
+        options = [policy.kind, policy.value, capi.KEEP_NONE, int(policy.fp8)]
         return _forward_op(inputs, compiled_calls, options, activation, layout, weight_order, dtype)
 
-    kernels = kernels_for(Form(activation, layout, weight_order, dtype), inputs)
+    kernels = kernels_for(Form(activation, layout, weight_order, dtype, policy.fp8), inputs)
     wanted = _autograd.wanted_grads(inputs)
     plan = kernels.plan_for(policy, inputs, wanted)
     if not any(wanted):
@@ -188,7 +219,7 @@ def mlp(
     weights = [up, down] if gate is None else [gate, up, down]
     biases = [gate_bias, up_bias, down_bias][-len(weights) :]
     inputs = [x, *with_biases(weights, biases, "out_in")]
-    if problem := obstacle(inputs):
+    if problem := obstacle(inputs, policy):
         raise TypeError(f"tilemlp.mlp: {problem}")
     if not torch.compiler.is_compiling() and _autograd.is_transformed():
         raise RuntimeError(f"tilemlp.mlp: {_autograd.TRANSFORMED}; tilemlp.MLP can, untiled")

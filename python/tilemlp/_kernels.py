@@ -35,6 +35,8 @@ _PARAMS: dict[str, tuple[tuple[Param, ...], tuple[Param, ...]]] = {
 # Decoding fills too little of a fused kernel's 128-row items, and few multiprocessors.
 _DECODING_TOKENS = 32
 
+FP8_GRAIN = 16  # TILEMLP_FP8_GRAIN
+
 GradTypes = tuple[capi.Dtype, ...]  # of x, then of each parameter; NONE where unwanted
 
 
@@ -44,7 +46,8 @@ class Form(NamedTuple):
     activation: str
     layout: str  # a key of _PARAMS
     weight_order: str
-    dtype: torch.dtype  # to compute in
+    dtype: torch.dtype  # to compute in, or with `fp8` to cast from and to
+    fp8: bool = False
 
 
 class Layer(NamedTuple):
@@ -61,10 +64,10 @@ class Layer(NamedTuple):
         return weights + biases if self.bias else weights
 
     def spec(self) -> dict[str, object]:
-        activation, layout, weight_order, dtype = self.form
+        activation, layout, weight_order, dtype, fp8 = self.form
         dtype_name = DTYPES[dtype].name.lower()
         return {
-            "name": f"mlp_{self.hidden}x{self.intermediate}_{dtype_name}",
+            "name": f"mlp_{self.hidden}x{self.intermediate}_{dtype_name}" + "_fp8" * fp8,
             "hidden": self.hidden,
             "intermediate": self.intermediate,
             "activation": activation,
@@ -73,6 +76,7 @@ class Layer(NamedTuple):
             "dtype": dtype_name,
             "layout": "separate" if layout == "ungated" else layout,
             "weight_order": weight_order,
+            "compute": "fp8" if fp8 else "dtype",
         }
 
 
@@ -151,12 +155,13 @@ class Kernels:
 
     def _make_plan(self, tokens: int, policy: Policy, grads: GradTypes) -> capi.Plan:
         decoding = tokens <= _DECODING_TOKENS and not any(grads)
+        has_library_path = not self.layer.form.fp8
         options = capi.PlanOptions(
             tokens=tokens,
             tile=capi.TilePolicy(policy.kind, policy.value),
             keep=policy.keep,
             dx=grads[0] if grads else capi.Dtype.NONE,
-            path=capi.Path.LIBRARY if decoding else capi.Path.AUTO,
+            path=capi.Path.LIBRARY if decoding and has_library_path else capi.Path.AUTO,
         )
         for param, dtype in zip(self.layer.params, grads[1:], strict=False):
             options.grads[param] = dtype

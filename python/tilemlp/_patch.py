@@ -10,6 +10,7 @@ from tilemlp._forward import Forward, installed
 from tilemlp._kernels import DTYPES
 from tilemlp._policy import Policy, Size, read_policy
 from tilemlp._report import Report
+from tilemlp._standin import linear_sizes
 
 _NAMED_LIKE_AN_MLP = re.compile(r"mlp|feed_?forward|ffn", re.IGNORECASE)
 
@@ -32,11 +33,13 @@ def _why_not_generated(forward: Forward) -> str | None:
         is_shard = _sharding.is_distributed(param) or any(hasattr(param, mark) for mark in marks)
         if not is_shard and not _generated.is_plain(param):
             return f"a weight is a {type(param).__name__}"
+    if forward.policy.fp8 and (formula := forward.finding.formula):
+        down = getattr(forward.module, formula.linears[-1])
+        return _generated.fp8_size_obstacle(linear_sizes(down) or ())
     return None
 
 
 def _enter(report: Report, name: str, forward: Forward) -> None:
-    forward.install()
     problem, formula = _why_not_generated(forward), forward.finding.formula
     (report.generic if problem else report.generated).append(name)
     report._forwards[name] = forward
@@ -44,7 +47,8 @@ def _enter(report: Report, name: str, forward: Forward) -> None:
         report._notes[name] = problem
     elif formula:
         gating = {"ungated": "ungated", "separate": "gated"}.get(formula.layout)
-        report._notes[name] = f"{formula.activation}, {gating or f'gated ({formula.layout})'}"
+        words = [formula.activation, gating or f"gated ({formula.layout})"]
+        report._notes[name] = ", ".join(words + ["FP8"] * forward.policy.fp8)
 
 
 def _visit(
@@ -75,6 +79,16 @@ def _visit(
         report.skipped.setdefault(name, _recognise.NOT_AN_MLP)
 
 
+def _require_generated(report: Report) -> None:
+    if report.generic:
+        first, *others = report.generic
+        who = (first or "the model") + (f" and {len(others)} more" if others else "")
+        raise ValueError(
+            f"tilemlp: {who} cannot compute in FP8, so nothing was patched: "
+            f'{report._notes[first]}. Leave compute="fp8" out, or pass only the modules that can.'
+        )
+
+
 def _require_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"tilemlp: expected a torch.nn.Module, got {type(model).__name__}")
@@ -93,15 +107,22 @@ def patch(
 
     Give at most one of `budget` (scratch, as bytes or "512MiB"), `rows` (tokens per tile) and
     `count` (tiles). `keep` ("all", or a size) is what each layer may hold from forward to backward
-    to spare recomputing. `compute` is reserved for FP8.
+    to spare recomputing. With `compute="fp8"` every product is in FP8, and an MLP that cannot do
+    that raises an error, here or when it is called.
     """
     _require_module(model)
-    report = Report()
-    _visit(report, "", model, read_policy(budget, rows, count, keep, compute), set())
+    report, policy = Report(), read_policy(budget, rows, count, keep, compute)
+    _visit(report, "", model, policy, set())
+    if policy.fp8:
+        _require_generated(report)
+    for forward in report._forwards.values():
+        forward.install()
     if not report.generated and not report.generic:
         warnings.warn(
             f"patch changed nothing in this {type(model).__name__}\n{report}", stacklevel=2
         )
+    elif policy.fp8 and report.skipped:
+        warnings.warn(f"what patch skipped does not compute in FP8\n{report}", stacklevel=2)
     return report
 
 

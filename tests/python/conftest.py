@@ -50,3 +50,19 @@ def fresh_state():
 
     torch.manual_seed(0)
     _generic._warned.clear()
+
+
+@pytest.fixture
+def c_calls(monkeypatch):
+    """Each call of the C API: its name, and the rows of G and U that it kept or found kept."""
+    from tilemlp import _capi
+
+    calls = []
+    for name in ("forward", "backward"):
+
+        def spy(plan, args, name=name, real=getattr(_capi.Plan, name)):  # noqa: B008
+            calls.append((name, plan.info.kept_rows))
+            real(plan, args)
+
+        monkeypatch.setattr(_capi.Plan, name, spy)
+    return calls

@@ -1,11 +1,13 @@
 """The ranks of test_gather_ranks.py: `python gathered.py FOLDER`.
 
-It forks four ranks on gloo. Each case runs on the first few of them, and leaves a verdict for each.
+It starts four ranks, on gloo or sharing a card over NCCL. Each case runs on the first few of them,
+and leaves a verdict for each. The references stay on the CPU, and `fully_shard` moves the rest.
 """
 
 import contextlib
 import copy
 import datetime
+import functools
 import gc
 import io
 import itertools
@@ -23,7 +25,7 @@ import tilemlp
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from support import HIDDEN
+from support import DEVICE, HIDDEN
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -32,6 +34,7 @@ from torch.utils.checkpoint import checkpoint
 
 RANKS = 4
 FORMATS = ("fp8", "mxfp8")
+TIMEOUT = datetime.timedelta(seconds=60)
 
 
 class Block(nn.Module):
@@ -85,7 +88,7 @@ def recording():
 
 
 def assert_equal(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_device=False)
 
 
 def assert_gathers(block, whole, mesh, format, dtype=None):
@@ -168,7 +171,7 @@ def non_finite_weights(mesh, format):
         spoiled = torch.full((10, 64), format == "fp8")
         spoiled[row, 32:] = True
         assert_equal(block.up.weight.isnan(), spoiled)
-        assert block(torch.ones(1, 64)).isnan().all()
+        assert block(torch.ones(1, 64, device=DEVICE)).isnan().all()
 
 
 def a_jump_between_steps(mesh, format):
@@ -190,12 +193,23 @@ def half_the_bytes(mesh, format):
             tilemlp.quantize_gather(block, format)
         shard(block, mesh, torch.bfloat16, reshard_after_forward=True)
         with recording() as calls:
-            block(torch.ones(1, 256)).sum().backward()
+            block(torch.ones(1, 256, device=DEVICE)).sum().backward()
         totals.append(sum(size for size, _ in calls))
     plain, ours = totals
     assert plain >= 2 * 2 * 3 * 256 * 896 / mesh.size()
     assert ours == (plain // 2 + 2 * 3 * 4 if format == "fp8" else plain * 33 // 64)
     assert ours <= 0.53 * plain
+
+
+def half_the_bytes_of_llama(mesh, format):
+    """One gather at Llama-3-8B's own size."""
+    with torch.device(DEVICE):
+        block = Block(4096, 14336)
+    tilemlp.quantize_gather(block, format)
+    with recording() as calls:
+        shard(block, mesh, torch.bfloat16).unshard()
+    share = sum(size for size, _ in calls) * mesh.size() / (2 * 3 * 4096 * 14336)
+    assert 0.5 < share <= 0.53, share
 
 
 def tokens(step, rank):
@@ -235,11 +249,11 @@ def training(mesh, format):
         twin = rounded(full_state(model), format)
         for rank in range(mesh.size()):
             (twin(tokens(step, rank)).square().sum() / mesh.size()).backward()
-        model(tokens(step, mesh.get_rank())).square().sum().backward()
+        model(tokens(step, mesh.get_rank()).to(DEVICE)).square().sum().backward()
         grads = {name: param.grad.full_tensor() for name, param in model.named_parameters()}
         support.assert_same(grads, support.gradients(twin))
         for name, param in whole.named_parameters():
-            param.grad = grads[name]
+            param.grad = grads[name].cpu()
         for one in (optimizer, alone):
             one.step()
             one.zero_grad()
@@ -247,12 +261,12 @@ def training(mesh, format):
     assert support.paths_taken(reports[0]) == {"generated"}
 
 
-def mixed_precision(mesh, format):
+def mixed_precision(mesh, format, compute=None):
     model = Model()
     twin = rounded(model, format)
-    reports = [tilemlp.patch(one) for one in (model, twin)]
+    reports = [tilemlp.patch(one, compute=compute) for one in (model, twin)]
     tilemlp.quantize_gather(model, format)
-    x = tokens(0, mesh.get_rank())
+    x = tokens(0, mesh.get_rank()).to(DEVICE)
     results = []
     for one in (model, twin):
         y = shard(one, mesh, torch.bfloat16)(x)
@@ -268,6 +282,17 @@ def mixed_precision(mesh, format):
     ]
     for tensor in [*moments, *model.state_dict().values()]:
         assert (type(tensor.to_local()), tensor.dtype) == (torch.Tensor, torch.float32)
+    return results[0][0]
+
+
+def fp8_products(mesh, format):
+    """The gathered weights are widened, and then cast as any others are."""
+    exact = rounded(Model(), format)(tokens(0, mesh.get_rank()))
+    errors = []
+    for compute in (None, "fp8"):
+        torch.manual_seed(0)
+        errors.append(support.error(mixed_precision(mesh, format, compute), exact))
+    assert 1.5 * errors[0] < errors[1] <= 0.12, errors
 
 
 def from_the_meta_device(mesh, format):
@@ -359,6 +384,7 @@ SIZES = {
     half_the_bytes: (2, 3, 4),
     training: (2, 3, 4),
     mixed_precision: (3,),
+    fp8_products: (2,),
     from_the_meta_device: (3,),
     distributed_checkpoint: (3,),
     inference_mode: (3,),
@@ -366,6 +392,19 @@ SIZES = {
     one_rank: (1,),
     refusals: (2,),
 }
+if DEVICE == "cuda":  # a sample, since ranks that share a card communicate slowly
+    SIZES = {
+        uneven_and_empty_shards: (2, 3, 4),
+        tied_weights: (3,),
+        every_bf16_value: (3,),
+        zeros_and_outliers: (4,),
+        non_finite_weights: (3,),
+        half_the_bytes: (2,),
+        half_the_bytes_of_llama: (2,),
+        training: (2,),
+        mixed_precision: (3,),
+        fp8_products: (2,),
+    }
 CASES = {
     f"{check.__name__}-{format}-{size}": (check, format, size)
     for check, sizes in SIZES.items()
@@ -373,26 +412,36 @@ CASES = {
 }
 
 
+def new_group(size):
+    return dist.new_group(list(range(size)), TIMEOUT, "nccl" if DEVICE == "cuda" else "gloo")
+
+
 def main(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    timeout = datetime.timedelta(seconds=60)
-    dist.init_process_group("gloo", f"file://{folder}/store", 2 * timeout, RANKS, rank)
+    if DEVICE == "cuda":
+        support.share_the_card(rank)
+    dist.init_process_group("gloo", f"file://{folder}/store", 3 * TIMEOUT, RANKS, rank)
+    # On gloo a group for each case, so that a rank that fails ends only that one for its peers.
+    # NCCL's take seconds to connect.
+    group_of = functools.cache(new_group) if DEVICE == "cuda" else new_group
     verdicts = {}
     for name, (check, format, size) in CASES.items():
-        # A group for each case, so that a rank that fails ends only this one for its peers.
-        group = dist.new_group(list(range(size)), timeout)
-        if rank < size:
+        group = group_of(size)
+        if rank < size and (check is not fp8_products or support.has_fp8()):
             torch.manual_seed(0)
             try:
-                check(dist.DeviceMesh.from_group(group, "cpu"), format)
+                check(dist.DeviceMesh.from_group(group, DEVICE), format)
                 verdicts[name] = "passed"
             except (Exception, pytest.fail.Exception):
                 verdicts[name] = traceback.format_exc()
             Path(folder, f"{rank}.json").write_text(json.dumps(verdicts))
         dist.barrier()
+    os._exit(0)  # without waiting for NCCL to take its groups apart
 
 
 if __name__ == "__main__":
-    # Forked, since importing PyTorch four times would take longer than all the cases.
+    # Forked, since importing PyTorch four times would take longer than all the cases. CUDA does
+    # not survive that.
     gc.freeze()
-    torch.multiprocessing.start_processes(main, (sys.argv[1],), RANKS, start_method="fork")
+    method = "spawn" if DEVICE == "cuda" else "fork"
+    torch.multiprocessing.start_processes(main, (sys.argv[1],), RANKS, start_method=method)

@@ -34,7 +34,7 @@ SCHEDULE = [[(64, 320), (0, 320)], [(320, 0), (200, 150)]]
 
 class Case(NamedTuple):
     wrapper: str
-    path: str  # "tiled" is the generic path, called by hand
+    path: str  # "tiled" is the generic path, called by hand; "fp8" is the generated one
     checkpoint: str
     shared: bool
     late: bool = False  # patched after it is wrapped
@@ -59,6 +59,8 @@ def cases_of(wrapper):
         yield Case(wrapper, path, *variant)
     if wrapper in ("ddp", "fsdp1_mlp_flat", "fsdp2_block", "zero3"):
         yield from (Case(wrapper, "tiled", kind, False) for kind in ("plain", "checkpoint"))
+    if wrapper in ("ddp", "fsdp2_block") or wrapper.endswith("bf16"):
+        yield Case(wrapper, "fp8", "checkpoint", False)
 
 
 def cases(family):
@@ -174,6 +176,13 @@ def train(model, case, schedule, once_wrapped=lambda: None):
     return wrapper, counted, released
 
 
+def assert_near_in_fp8(actual, exact):
+    """The other layers' gradients pass through the MLPs only in part, so they may be more exact."""
+    inside = [name for name in exact if ".mlp." in name]
+    support.assert_in_fp8(*({name: one[name] for name in inside} for one in (actual, exact)))
+    assert all(support.error(actual[name], exact[name]) <= 0.12 for name in exact)
+
+
 def check(case):
     torch.manual_seed(0)
     model = Model(case).to(DEVICE)
@@ -181,8 +190,12 @@ def check(case):
     reports = []
 
     def patch():
-        reports.append(tilemlp.patch(model, rows=ROWS, keep="100KB"))
+        compute = "fp8" if case.path == "fp8" else None
+        reports.append(tilemlp.patch(model, rows=ROWS, keep="100KB", compute=compute))
 
+    if case.path == "fp8" and not case.wrapper.endswith("bf16"):
+        for block in model.blocks:
+            block.forward = torch.autocast(DEVICE, torch.bfloat16)(block.forward)
     if case.path == "tiled":
         for block in model.blocks:
             block.mlp.rows = ROWS
@@ -198,12 +211,14 @@ def check(case):
     untiled = baseline.full_parameters() if mixed else None
 
     # No collective follows, so a rank that fails here leaves none waiting.
-    if mixed:
+    if case.path == "fp8":
+        assert_near_in_fp8(actual, train_alone(alone))
+    elif mixed:
         support.assert_as_exact(actual, untiled, train_alone(alone))
     else:
         support.assert_same(actual, train_alone(alone))
     for report in reports:
-        expected = "untiled" if wrapper.shards_linears else case.path
+        expected = "untiled" if wrapper.shards_linears else case.path.replace("fp8", "generated")
         assert support.paths_taken(report) == {expected}, report
     ours = [str(one.message) for one in caught if "tilemlp" in str(one.message)]
     assert len(ours) == wrapper.shards_linears, ours
@@ -212,9 +227,8 @@ def check(case):
 
 
 def main(folder, rank, family):
-    if DEVICE == "cuda":  # NCCL accepts two ranks on one card if they claim to be on two hosts
-        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-        torch.cuda.set_device(0)
+    if DEVICE == "cuda":
+        support.share_the_card(rank)
     os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(RANKS))
     os.environ.update(DS_ACCELERATOR=DEVICE, GLOO_SOCKET_IFNAME="lo")
     wrappers.count_collectives()
@@ -228,6 +242,8 @@ def main(folder, rank, family):
     warnings.simplefilter("ignore")
     verdicts = {}
     for case in cases(family):
+        if case.path == "fp8" and not support.has_fp8():
+            continue
         print(f"{datetime.datetime.now():%X} {case}", flush=True)
         try:
             check(case)

@@ -25,7 +25,24 @@ SHARED_LAYERS = [
         ("gelu_tanh", "ungated", "out_in", torch.float32, True),
         (CLAMPED, "separate", "out_in", torch.float32, False),
     ]
+] + [
+    Layer(Form(activation, layout, order, dtype, fp8=True), HIDDEN, UNITS, bias)
+    for activation, layout, order, dtype, bias in [
+        ("silu", "separate", "out_in", torch.bfloat16, False),
+        ("silu", "separate", "out_in", torch.float16, False),
+        ("gelu_tanh", "ungated", "in_out", torch.bfloat16, True),
+    ]
 ]
+
+
+def has_fp8():
+    return DEVICE == "cpu" or torch.cuda.get_device_capability() == (9, 0)
+
+
+def share_the_card(rank):
+    """NCCL accepts several ranks on one card if each claims a host of its own."""
+    os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    torch.cuda.set_device(0)
 
 
 class Gated(nn.Module):
@@ -99,6 +116,13 @@ def assert_as_exact(actual, untiled, exact):
         assert actual[name].dtype == tensor.dtype, name
         ours, theirs = error(actual[name], exact[name]), error(tensor, exact[name])
         assert ours <= 1.5 * theirs, f"{name}: {ours:.2e}, untiled {theirs:.2e}"
+
+
+def assert_in_fp8(actual, exact):
+    """Within FP8's limit, and too coarse to have come from 16 bits."""
+    assert actual.keys() == exact.keys()
+    errors = {name: error(actual[name], tensor) for name, tensor in exact.items()}
+    assert all(0.015 < value <= 0.12 for value in errors.values()), errors
 
 
 def paths_taken(report):

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 from support import Gated, assert_same, block_for, step, tokens, twins
-from tilemlp import _capi, _kernels
+from tilemlp import _kernels
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
@@ -32,20 +32,6 @@ def region_around(mlp, post_norm):
         return x + (torch.layer_norm(y, y.shape[-1:]) if post_norm else y)
 
     return region
-
-
-@pytest.fixture
-def c_calls(monkeypatch):
-    """Each call of the C API: its name, and the rows of G and U that it kept or found kept."""
-    calls = []
-    for name in ("forward", "backward"):
-
-        def spy(plan, args, name=name, real=getattr(_capi.Plan, name)):  # noqa: B008
-            calls.append((name, plan.info.kept_rows))
-            real(plan, args)
-
-        monkeypatch.setattr(_capi.Plan, name, spy)
-    return calls
 
 
 @pytest.mark.parametrize("keep", ["none", "all", "10KB"])

@@ -135,7 +135,7 @@ def test_a_weight_changed_before_backward_is_noticed(path):
 @pytest.mark.parametrize(
     ("options", "kind", "words"),
     [
-        ({"compute": "fp8"}, NotImplementedError, "no FP8"),
+        ({"compute": "fp4"}, ValueError, "compute.*fp8"),
         ({"rows": 4, "count": 2}, ValueError, "not rows and count"),
         ({"rows": 0}, ValueError, "rows"),
         ({"count": 1.5}, ValueError, "count"),

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import sharded
-from support import DEVICE
+from support import DEVICE, has_fp8
 
 SECONDS = int(os.environ.get("TEST_TIMEOUT", 900 if DEVICE == "cpu" else 150))
 
@@ -58,6 +58,8 @@ def launch(family):
 def test_matches_one_process(family, case):
     if "zero3" in family and not importlib.util.find_spec("deepspeed"):
         pytest.skip("DeepSpeed is not installed")
+    if "-fp8-" in case and not has_fp8():
+        pytest.skip("FP8 needs a Hopper card")
     problems = []
     for rank, (verdicts, unshown_log) in enumerate(launch(family)):
         if case not in verdicts:

@@ -179,7 +179,7 @@ class Zero3(Wrapper):
         assert first["reduce"] == native["reduce"] > 0, (first, native)
         assert all(one["gather"] <= native["gather"] for one in counted), (counted, native)
         forwards = 2 if case.checkpoint == "plain" else 4
-        agreements = 0 if case.path == "generated" else forwards
+        agreements = 0 if case.path in ("generated", "fp8") else forwards
         assert first["all-reduce"] == native["all-reduce"] + agreements, (first, native)
 
 
