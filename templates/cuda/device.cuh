@@ -3,7 +3,12 @@
 
 #include "library.cuh"
 
-#if !LAYER_FP32 && LAYER_HIDDEN % 8 == 0
+#if LAYER_FP8
+#define LAYER_CAN_FUSE 1
+#include "fp8_cast.cuh"
+#include "fp8_units.cuh"
+#include "hopper_products.cuh"
+#elif !LAYER_FP32 && LAYER_HIDDEN % 8 == 0
 #define LAYER_CAN_FUSE 1
 #include "hopper_activate_grad.cuh"
 #include "hopper_products.cuh"
@@ -62,6 +67,7 @@ inline void describe_machines(const State &state, tilemlp_device *device) {
 
   /* The fused kernels hide their traffic, so a byte costs only the power that it draws. */
   tilemlp_machine &fused = device->fused = library;
+  if (LAYER_FP8) fused.flops *= 1.85;
   fused.bytes_per_second = 20e12;
   fused.item_seconds = 2e-6;
   fused.carry_bytes = 10;
@@ -83,9 +89,7 @@ inline const char *fill_state(State &state, const tilemlp_config *config, tileml
   state.multiprocessors = state.shares_card ? config->multiprocessors : available;
   if (LAYER_FP32 && config->tf32) state.compute_type = CUBLAS_COMPUTE_32F_FAST_TF32;
 
-  STEP(cublasCreate(&state.cublas));
-  STEP(cublasSetMathMode(state.cublas, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
-  if (state.shares_card) STEP(cublasSetSmCountTarget(state.cublas, state.multiprocessors));
+  if (!LAYER_FP8) STEP(open_library(state));
   device->state = &state;
   device->why_not_fused = prepare_fused(state, config->intermediate, major);
   describe_machines(state, device);
@@ -113,11 +117,7 @@ inline const char *begin(const tilemlp_queue *queue) {
   STEP(cudaGetDevice(&current));
   if (current != state.device)
     return "the current device is not the one that the context was made on";
-  if (!queue->fused) {
-    STEP(cublasSetStream(state.cublas, stream));
-    if (!queue->staging) return nullptr; /* no tokens */
-    return why_failed(cublasSetWorkspace(state.cublas, queue->staging, kCublasBytes));
-  }
+  if (!queue->fused) return LAYER_FP8 ? nullptr : begin_with_library(queue);
 
   /* Each kernel leaves its counter at zero again. */
   state.fused_launches = 0;
@@ -139,13 +139,20 @@ constexpr tilemlp_target make_target() noexcept {
   target.close = close_device;
   target.begin = begin;
   target.multiply = multiply;
-  target.activate = activate_pointwise<false>;
-  target.activate_grad = activate_pointwise<true>;
   target.sum_columns = sum_columns;
   target.settle = settle;
 #if LAYER_CAN_FUSE
-  target.fused_activate = launch_over_units<Activate>;
+  target.fused_activate = fused_activate;
   target.fused_activate_grad = fused_activate_grad;
+#endif
+#if LAYER_FP8
+  target.cast = cast_to_fp8;
+  target.scale_units = scale_units;
+  target.scale_tokens = scale_tokens;
+  target.sum_copy_rows = sum_copy_rows;
+#else
+  target.activate = activate_pointwise<false>;
+  target.activate_grad = activate_pointwise<true>;
 #endif
   return target;
 }

@@ -1,8 +1,8 @@
 /* The main loop that all fused kernels share.
  *
- * A block computes 128 rows by up to 256 columns, 64 deep per step. One producer warp fills a
- * ring of stages by TMA; two consumer warpgroups take 64 rows each and multiply. Two blocks form a
- * cluster, and each loads half of the operand that they have in common for both. */
+ * A block computes 128 rows by up to 256 columns, 128 bytes deep per step. One producer warp fills
+ * a ring of stages by TMA; two consumer warpgroups take 64 rows each and multiply. Two blocks form
+ * a cluster, and each loads half of the operand that they have in common for both. */
 #pragma once
 
 #include "hopper_ptx.cuh"
@@ -14,8 +14,11 @@ constexpr int kClusterSize = 2;
 constexpr int kItemRows = 128, kItemCols = 256;
 constexpr int kConsumerWarps = 8, kWarpRows = kItemRows / kConsumerWarps;
 
-/* Every load is one box: 64 x 64 elements under the 128-byte swizzle, whichever way it lies. */
+/* Every load is one box. In 16 bits that is 64 x 64 elements under the 128-byte swizzle, whichever
+ * way it lies. In FP8 it is 64 x 128 codes, as eight bands that already lie as wgmma wants them. */
 constexpr int kBox = 64, kBoxBytes = kBox * kBox * 2;
+constexpr int kStepDepth = LAYER_FP8 ? 2 * kBox : kBox, kStepParts = 4;
+constexpr int kWordsPerBandCode = TILEMLP_FP8_BAND / 4;
 constexpr int kLeftBoxes = kItemRows / kBox;
 constexpr int kStages = 4, kStageBytes = (kLeftBoxes + (kItemCols / kBox)) * kBoxBytes;
 
@@ -37,17 +40,28 @@ DEVICE uint32_t shared_base() {
 
 /* ---- Host ---- */
 
+/* TMA sees a band of FP8 as one row, and in words, since a box may be only 256 elements wide. */
 inline const char *map_operand(const tilemlp_queue *queue, const tilemlp_matrix &m,
                                CUtensorMap *map) {
-  const cuuint64_t extents[] = {static_cast<cuuint64_t>(m.transposed ? m.rows : m.cols),
-                                static_cast<cuuint64_t>(m.transposed ? m.cols : m.rows)};
+  const cuuint64_t inner = m.transposed ? m.rows : m.cols;
+  const cuuint64_t outer = m.transposed ? m.cols : m.rows;
+#if LAYER_FP8
+  const cuuint64_t depth = ceil_div<cuuint64_t>(inner, TILEMLP_FP8_GRAIN) * TILEMLP_FP8_GRAIN;
+  const cuuint64_t extents[] = {depth * kWordsPerBandCode,
+                                ceil_div<cuuint64_t>(outer, TILEMLP_FP8_BAND)};
+  const cuuint64_t stride = m.stride * TILEMLP_FP8_BAND;
+  const cuuint32_t box[] = {kStepDepth * kWordsPerBandCode, kBox / TILEMLP_FP8_BAND};
+#else
+  const cuuint64_t extents[] = {inner, outer};
   const cuuint64_t stride = m.stride * sizeof(Element);
   const cuuint32_t box[] = {kBox, kBox};
+#endif
   const cuuint32_t dense[] = {1, 1};
   const CUresult result = state_of(queue).encode_tensor_map(
-      map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, m.data, extents, &stride, box, dense,
-      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      map, LAYER_FP8 ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, m.data,
+      extents, &stride, box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      LAYER_FP8 ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
+      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? nullptr : "the driver refused a tensor map";
 }
 
@@ -97,7 +111,7 @@ struct Producer {
     if (ptx::elect()) {
       ptx::arrive_expecting(ring.full(), (panels.boxes + ...) * kBoxBytes);
       uint32_t to = ring.tiles();
-      ((load_panel(to, panels, step * kBox), to += panels.boxes * kBoxBytes), ...);
+      ((load_panel(to, panels, step * kStepDepth), to += panels.boxes * kBoxBytes), ...);
     }
     ring.count++;
   }
@@ -110,8 +124,8 @@ struct Producer {
       if (nth * (panel.common ? kClusterSize : 1) >= panel.boxes) break;
       if (panel.boxes % kClusterSize != 0 && i >= panel.boxes) break;
       const int across = panel.start + (i * kBox);
-      const int inner = panel.k_major ? k : across;
-      const int outer = panel.k_major ? across : k;
+      const int inner = LAYER_FP8 ? k * kWordsPerBandCode : (panel.k_major ? k : across);
+      const int outer = LAYER_FP8 ? across / TILEMLP_FP8_BAND : (panel.k_major ? across : k);
       if (panel.common) {
         ptx::tma_multicast(to + (i * kBoxBytes), panel.map, inner, outer, ring.full());
       } else {
@@ -128,14 +142,16 @@ DEVICE int uniform(uint32_t value) {
   return static_cast<int>(__shfl_sync(~0U, value, 0));
 }
 
-/* wgmma's name for the 16-deep part `part` of some boxes. Groups of eight box rows are 1024 bytes
- * apart either way; an operand that is not K-major also has to say how far apart its boxes are. */
+/* wgmma's name for one part of a step of some boxes. Groups of eight box rows are always 1024 bytes
+ * apart. An operand that is not K-major also has to say how far apart its boxes are, and one in FP8
+ * how far apart its pieces are. */
 template <bool kKMajor> DEVICE uint64_t describe(uint32_t boxes, int part) {
   constexpr uint32_t kSwizzle128 = 1U << 30;
-  constexpr uint32_t kHigh = kSwizzle128 | (1024 >> 4);
-  constexpr uint32_t kBoxStride = (kKMajor ? 1 : kBoxBytes >> 4) << 16;
+  constexpr uint32_t kHigh = (LAYER_FP8 ? 0 : kSwizzle128) | (1024 >> 4);
+  constexpr uint32_t kApart = LAYER_FP8 ? 128 : (kKMajor ? 16 : kBoxBytes);
+  constexpr uint32_t kPartBytes = LAYER_FP8 ? 256 : (kKMajor ? 32 : 2048);
   const uint32_t low =
-      ((boxes & 0x3ffff) >> 4) + kBoxStride + (part * ((kKMajor ? 32 : 2048) >> 4));
+      ((boxes & 0x3ffff) >> 4) + ((kApart >> 4) << 16) + (part * (kPartBytes >> 4));
   return (uint64_t{kHigh} << 32) | low;
 }
 
@@ -168,7 +184,7 @@ struct Consumer {
     ptx::barrier_wait(ring.full(), ring.parity());
     ptx::wgmma_fence();
 #pragma unroll
-    for (int part = 0; part < kBox / 16; part++) {
+    for (int part = 0; part < kStepParts; part++) {
       ptx::wgmma<kLeftKMajor, kRightKMajor>(sums, describe<kLeftKMajor>(left, part),
                                             describe<kRightKMajor>(right, part),
                                             part > 0 || !first);

@@ -8,6 +8,35 @@ namespace {
 /* The width of the items of a result that is `hidden` wide. */
 constexpr int kHiddenCols = LAYER_KERNEL_WIDTH;
 
+/* FP8 tensor cores cut their running sum to 14 bits, so a deep sum is made in runs of at most this
+ * many steps, which are added up outside them. */
+constexpr int kRunSteps = 32;
+
+struct NoEpilogue {
+  static constexpr int kSlices = 0, kUnroll = 1;
+  DEVICE void prepare_slice(int /*slice*/) const {}
+  DEVICE void run_slice(const Consumer & /*consumer*/, int /*slice*/) const {}
+};
+
+/* The item before has left the epilogue by the end of the first run, so the total waits there. The
+ * warpgroups end their runs at different steps, so that one of them keeps the tensor cores busy. */
+template <int kCount>
+DEVICE void multiply_in_runs(Consumer &consumer, float (&sums)[kCount], int steps,
+                             SumEpilogue &epilogue) {
+  const int stagger = consumer.warp < kConsumerWarps / 2 ? 3 : 0;
+  const int first = steps <= kRunSteps ? steps : kRunSteps - stagger;
+  consumer.multiply<true, true>(sums, first, epilogue);
+#pragma unroll 1
+  for (int left = steps - first; left > 0;) {
+    const int run = left <= kRunSteps + stagger ? left : kRunSteps;
+    NoEpilogue none;
+    epilogue.hold(consumer, sums);
+    consumer.multiply<true, true>(sums, run, none);
+    epilogue.add_held(consumer, sums);
+    left -= run;
+  }
+}
+
 template <bool kLeft, bool kRight, int kWidth> struct Kind {
   static constexpr bool kLeftKMajor = kLeft, kRightKMajor = kRight;
   static constexpr int kCols = kWidth;
@@ -27,7 +56,13 @@ struct Products {
   /* wgmma's shape and transposes are immediates, so each kind of product has its own loops. */
   template <class Body> DEVICE void with_kind(const Item &item, Body body) const {
     const Operands &from = operands[item.product];
-    if (from.left_k_major && from.right_k_major) {
+    if constexpr (LAYER_FP8) {
+      if (kHiddenCols != kItemCols && work.tilings[item.product].item_cols == kHiddenCols) {
+        body(Kind<true, true, kHiddenCols>{});
+      } else {
+        body(Kind<true, true, kItemCols>{});
+      }
+    } else if (from.left_k_major && from.right_k_major) {
       body(Kind<true, true, kHiddenCols>{});
     } else if (from.left_k_major) {
       body(Kind<true, false, kHiddenCols>{});
@@ -70,9 +105,13 @@ struct Products {
       with_kind(item, [&](auto kind) {
         using K = decltype(kind);
         Accumulators<K::kCols> sums;
-        consumer.multiply<K::kLeftKMajor, K::kRightKMajor>(sums, steps, epilogue);
-        epilogue.hold(consumer, Cursor::of(destinations[item.product], Corner::of(consumer, item)),
-                      sums);
+        if constexpr (LAYER_FP8) {
+          multiply_in_runs(consumer, sums, steps, epilogue);
+        } else {
+          consumer.multiply<K::kLeftKMajor, K::kRightKMajor>(sums, steps, epilogue);
+        }
+        epilogue.aim(destinations[item.product], Corner::of(consumer, item));
+        epilogue.hold(consumer, sums);
       });
     }
     epilogue.prepare_drain();
@@ -86,7 +125,7 @@ struct Products {
       STEP(map_operand(queue, product.left[i], &from.left[i]));
       STEP(map_operand(queue, product.right[i], &from.right[i]));
     }
-    const auto needed = static_cast<int>(ceil_div<int64_t>(product.left[0].cols, kBox));
+    const auto needed = static_cast<int>(ceil_div<int64_t>(product.left[0].cols, kStepDepth));
     from.term_steps = ceil_div(padded_steps(needed * product.terms), product.terms);
     from.terms = product.terms;
     from.left_k_major = !product.left[0].transposed;
@@ -98,7 +137,8 @@ struct Products {
     const Tiling stacked = Tiling::of(out.rows, out.cols, cols);
     const Tiling abreast = Tiling::of(out.rows, out.cols, cols, true);
     work.tilings[index] = abreast.tickets() < 0.95 * stacked.tickets() ? abreast : stacked;
-    destinations[index] = {product.sum, static_cast<const Element *>(product.bias), cols};
+    destinations[index] = {product.sum, static_cast<const Element *>(product.bias), cols,
+                           product.left[0].scales, product.right[0].scales};
     return nullptr;
   }
 };

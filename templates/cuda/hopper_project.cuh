@@ -130,4 +130,9 @@ struct StoreActivation {
 
 using Activate = MultiplyAndStore<Projection, StoreActivation>;
 
+inline const char *fused_activate(const tilemlp_queue *queue, const tilemlp_product *project,
+                                  const tilemlp_pointwise *pointwise) {
+  return launch_over_units<Activate>(queue, project, pointwise);
+}
+
 } // namespace

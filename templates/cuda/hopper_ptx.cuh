@@ -58,6 +58,10 @@ DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
 
+DEVICE void ordering_cluster_sync() {
+  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+}
+
 DEVICE void wait_for_previous_grid() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 }
@@ -164,6 +168,22 @@ DEVICE uint32_t load_shared_word(uint32_t from) {
   return word;
 }
 
+DEVICE float2 load_shared_floats(uint32_t from) {
+  float2 two;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];"
+               : "=f"(two.x), "=f"(two.y)
+               : "r"(from)
+               : "memory");
+  return two;
+}
+
+DEVICE float load_from_block(const float *shared, uint32_t rank) {
+  const uint32_t from = in_block(static_cast<uint32_t>(__cvta_generic_to_shared(shared)), rank);
+  float value;
+  asm volatile("ld.shared::cluster.f32 %0, [%1];" : "=f"(value) : "r"(from) : "memory");
+  return value;
+}
+
 DEVICE uint4 load_shared(uint32_t from) {
   uint4 value;
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
@@ -173,6 +193,10 @@ DEVICE uint4 load_shared(uint32_t from) {
   return value;
 }
 
+DEVICE void store_shared(uint32_t to, float value) {
+  asm volatile("st.shared.f32 [%0], %1;" ::"r"(to), "f"(value) : "memory");
+}
+
 DEVICE void store_matrices(uint32_t row_address, uint4 fragments) {
   asm volatile(
       "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
@@ -180,11 +204,48 @@ DEVICE void store_matrices(uint32_t row_address, uint4 fragments) {
       : "memory");
 }
 
+DEVICE uint4 load_matrices(uint32_t row_address) {
+  uint4 fragments;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragments.x), "=r"(fragments.y), "=r"(fragments.z), "=r"(fragments.w)
+               : "r"(row_address)
+               : "memory");
+  return fragments;
+}
+
+/* Of 8 x 8 halves of words, four lanes to a row. */
+DEVICE uint32_t transpose(uint32_t halves) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(halves));
+  return halves;
+}
+
 /* Does not wait for the old values. */
 DEVICE void add_to_global(float *to, float4 value) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(value.x),
                "f"(value.y), "f"(value.z), "f"(value.w)
                : "memory");
+}
+
+/* ---- FP8 ---- */
+
+/* Four codes, the first in the lowest byte. Values beyond the range saturate. */
+DEVICE uint32_t to_e4m3(float first, float second, float third, float fourth) {
+  uint32_t codes;
+  asm("{\n"
+      ".reg .b16 low, high;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
+      "mov.b32 %0, {low, high};\n"
+      "}"
+      : "=r"(codes)
+      : "f"(first), "f"(second), "f"(third), "f"(fourth));
+  return codes;
+}
+
+DEVICE float2 from_e4m3(uint16_t codes) {
+  uint32_t halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
+  return __half22float2(bit_cast<__half2>(halves));
 }
 
 /* ---- Tensor cores ---- */
@@ -214,10 +275,15 @@ template <uint32_t kPick> DEVICE uint32_t pick_bytes(float low, float high) {
 }
 
 // clang-format off
-#if LAYER_BF16
-#define WGMMA_TYPES ".f32.bf16.bf16"
+#if LAYER_FP8
+#define WGMMA_TYPES "k32.f32.e4m3.e4m3"
+#define WGMMA_TRANSPOSES(operands) /* FP8 has none */
+#elif LAYER_BF16
+#define WGMMA_TYPES "k16.f32.bf16.bf16"
+#define WGMMA_TRANSPOSES(operands) ", " operands
 #else
-#define WGMMA_TYPES ".f32.f16.f16"
+#define WGMMA_TYPES "k16.f32.f16.f16"
+#define WGMMA_TRANSPOSES(operands) ", " operands
 #endif
 
 #define NAMES_10(t) "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
@@ -233,13 +299,13 @@ template <uint32_t kPick> DEVICE uint32_t pick_bytes(float low, float high) {
 #define SUMS_224 SUMS_192, SUMS_16(96)
 #define SUMS_256 SUMS_224, SUMS_16(112)
 
-/* d (+)= left * right, 64 x n x 16. The other arguments number the operands that follow d's. */
+/* d (+)= left * right, 64 x n x 32 bytes. The other arguments number the operands that follow d's. */
 #define DEFINE_WGMMA(n, descriptors, add_flag, transposes)                                         \
   template <bool kLeftKMajor, bool kRightKMajor>                                                   \
   DEVICE void wgmma(float (&d)[(n) / 2], uint64_t left, uint64_t right, bool add) {                \
     asm volatile("{\n.reg .pred add;\nsetp.ne.u32 add, " add_flag ", 0;\n"                         \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k16" WGMMA_TYPES                          \
-                 " {" NAMES_##n "}, " descriptors ", add, 1, 1, " transposes ";\n}"                \
+                 "wgmma.mma_async.sync.aligned.m64n" #n WGMMA_TYPES                                \
+                 " {" NAMES_##n "}, " descriptors ", add, 1, 1" WGMMA_TRANSPOSES(transposes) ";\n}" \
                  : SUMS_##n                                                                        \
                  : "l"(left), "l"(right), "r"(uint32_t{add}), "n"(int{!kLeftKMajor}),              \
                    "n"(int{!kRightKMajor}));                                                       \

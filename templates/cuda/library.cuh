@@ -18,8 +18,12 @@ constexpr int64_t kCublasBytes = 16 << 10;
 template <class T>
 tilemlp_matrix part_of(const tilemlp_matrix &m, int64_t row, int64_t rows, int64_t col,
                        int64_t cols) {
-  return {m.transposed ? at<T>(m, col, row) : at<T>(m, row, col), rows, cols, m.stride,
-          m.transposed};
+  return {m.transposed ? at<T>(m, col, row) : at<T>(m, row, col),
+          rows,
+          cols,
+          m.stride,
+          m.transposed,
+          nullptr};
 }
 
 /* out (+)= the part of a product that starts at (row, col). cuBLAS is column-major, so it computes
@@ -63,7 +67,10 @@ inline const char *multiply_in_panels(const tilemlp_queue *queue, const tilemlp_
     for (int64_t col = 0; col < out.cols; col += width) {
       const tilemlp_matrix panel = {static_cast<char *>(queue->staging) + kCublasBytes,
                                     std::min(height, out.rows - row),
-                                    std::min(width, out.cols - col), width, false};
+                                    std::min(width, out.cols - col),
+                                    width,
+                                    false,
+                                    nullptr};
       tilemlp_sum sum = product.sum;
       sum.out = part_of<Element>(out, row, panel.rows, col, panel.cols);
       if (sum.carry) sum.carry += (row * sum.carry_stride) + col;
@@ -85,6 +92,20 @@ inline const char *multiply_by_library(const tilemlp_queue *queue, const tilemlp
                               : multiply_in_panels(queue, *product));
   }
   return nullptr;
+}
+
+inline const char *open_library(State &state) {
+  STEP(cublasCreate(&state.cublas));
+  STEP(cublasSetMathMode(state.cublas, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
+  if (state.shares_card) STEP(cublasSetSmCountTarget(state.cublas, state.multiprocessors));
+  return nullptr;
+}
+
+inline const char *begin_with_library(const tilemlp_queue *queue) {
+  const State &state = state_of(queue);
+  STEP(cublasSetStream(state.cublas, static_cast<cudaStream_t>(queue->stream)));
+  if (!queue->staging) return nullptr; /* no tokens */
+  return why_failed(cublasSetWorkspace(state.cublas, queue->staging, kCublasBytes));
 }
 
 } // namespace

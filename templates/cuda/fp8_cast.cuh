@@ -1,0 +1,217 @@
+/* Casts X, dY and the weights to FP8, and sums a copy's rows for a bias's gradient.
+ *
+ * A row's scale depends on all of the row, so one team of threads owns it and reads it twice, the
+ * second time from cache. */
+#pragma once
+
+#include "fp8_scales.cuh"
+#include "pointwise.cuh"
+
+namespace {
+
+constexpr int kCastThreads = 512, kCastWarps = kCastThreads / 32;
+
+/* How a team shares out some rows of a copy. A thread takes one grain of its rows at a time.
+ *
+ * Where the source lies as the copy does, a block takes one band. Where it is transposed, a team
+ * needs 64 rows to read whole cache lines, so it is a cluster of blocks to keep the card full. */
+template <bool kTransposed> struct Team {
+  static constexpr int kBlocks = kTransposed ? 8 : 1, kRows = kTransposed ? 64 : kBand;
+  static constexpr int kRowsEach = kTransposed ? 2 : 1, kLanes = kRows / kRowsEach;
+  static constexpr int kGrainsAtOnce = kBlocks * kCastThreads / kLanes;
+
+  using PerRow = float[kRowsEach];
+
+  static DEVICE int own_row() { return static_cast<int>(threadIdx.x % kLanes * kRowsEach); }
+  static DEVICE int row() { return static_cast<int>(blockIdx.x / kBlocks * kRows) + own_row(); }
+
+  static DEVICE int first_grain() {
+    return static_cast<int>(((blockIdx.x % kBlocks * kCastThreads) + threadIdx.x) / kLanes);
+  }
+
+  /* Gives every thread its rows' totals, combined in a fixed order. */
+  template <class Combine> static DEVICE void total(PerRow &mine, Combine combine) {
+    __shared__ float by_warp[kCastWarps][kRows];
+    __shared__ float by_block[kRows];
+#pragma unroll
+    for (int i = 0; i < kRowsEach; i++) {
+      for (int distance = kLanes; distance < 32; distance *= 2) {
+        mine[i] = combine(mine[i], __shfl_xor_sync(~0U, mine[i], distance));
+      }
+      if (threadIdx.x % 32 < kLanes) by_warp[threadIdx.x / 32][own_row() + i] = mine[i];
+    }
+    __syncthreads();
+    if (threadIdx.x < kRows) {
+      float all = 0;
+      for (const float *of_warp : by_warp) all = combine(all, of_warp[threadIdx.x]);
+      by_block[threadIdx.x] = all;
+    }
+    if constexpr (kBlocks > 1) {
+      ptx::ordering_cluster_sync();
+      float all = 0;
+      for (int block = 0; threadIdx.x < kRows && block < kBlocks; block++) {
+        all = combine(all, ptx::load_from_block(&by_block[threadIdx.x], block));
+      }
+      ptx::ordering_cluster_sync();
+      if (threadIdx.x < kRows) by_block[threadIdx.x] = all;
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kRowsEach; i++) mine[i] = by_block[own_row() + i];
+  }
+
+  template <class... Params, class... Args>
+  static const char *over(const tilemlp_queue *queue, int64_t rows, void (*kernel)(Params...),
+                          const Args &...args) {
+    cudaLaunchAttribute cluster{};
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {kBlocks, 1, 1};
+    const int64_t teams = ceil_div<int64_t>(ceil_div<int64_t>(rows, kGrain) * kGrain, kRows);
+    cudaLaunchConfig_t config = launch_config(queue, teams * kBlocks, kCastThreads);
+    config.attrs = &cluster;
+    config.numAttrs = kBlocks > 1;
+    return launch(config, kernel, args...);
+  }
+};
+
+/* One grain of a thread's rows, and of the fold. Only tokens can end within a grain or a band. */
+template <bool kTransposed> struct Grain {
+  uint32_t pairs[Team<kTransposed>::kRowsEach * kGrain / 2];
+  float folds[kGrain];
+
+  DEVICE Grain(const tilemlp_matrix &from, const float *fold, int row, int col) {
+#pragma unroll
+    for (int i = 0; i < kGrain; i += 4) {
+      const float4 four = fold ? __ldg(reinterpret_cast<const float4 *>(fold + col + i))
+                               : make_float4(1.0F, 1.0F, 1.0F, 1.0F);
+      memcpy(folds + i, &four, sizeof four);
+    }
+    if constexpr (kTransposed) {
+      const auto *first = reinterpret_cast<const uint32_t *>(at(from, col, row));
+      const int left = static_cast<int>(from.cols) - col;
+#pragma unroll
+      for (int i = 0; i < kGrain; i++) {
+        pairs[i] = i < left ? __ldg(first) : 0;
+        first += from.stride / 2;
+      }
+    } else {
+      const auto *first = reinterpret_cast<const uint4 *>(at(from, row, col));
+#pragma unroll
+      for (int half = 0; half < 2; half++) {
+        const uint4 four = row < from.rows ? __ldg(first + half) : uint4{};
+        memcpy(pairs + (4 * half), &four, sizeof four);
+      }
+    }
+  }
+
+  DEVICE float of(int row, int i) const {
+    return folds[i] * (kTransposed ? unpack_pair(pairs[i], row) : unpack_pair(pairs[i / 2], i % 2));
+  }
+
+  DEVICE uint4 encode(int row, float cast, float &squares) const {
+    const auto value = [&](int i) {
+      const float scaled = of(row, i) * cast;
+      squares += scaled * scaled;
+      return scaled;
+    };
+    Chunk codes;
+#pragma unroll
+    for (int i = 0; i < kGrain / 2; i += 2) {
+      const float four[] = {value(i), value(i + 8), value(i + 1), value(i + 9)};
+      codes.words[i / 2] = ptx::to_e4m3(four[0], four[1], four[2], four[3]);
+    }
+    return bit_cast<uint4>(codes);
+  }
+};
+
+template <bool kTransposed> DEVICE void cast_rows(const tilemlp_cast &cast) {
+  using Own = Team<kTransposed>;
+  const int row = Own::row();
+  const bool exists = !kTransposed || row < cast.from[0].rows;
+  const int grains = exists ? static_cast<int>(ceil_div<int64_t>(cast.from[0].cols, kGrain)) : 0;
+
+  typename Own::PerRow largest = {};
+  int grain = 0;
+  for (int term = 0; term < cast.terms; term++) {
+#pragma unroll(kTransposed ? 1 : 2)
+    for (grain = Own::first_grain(); grain < grains; grain += Own::kGrainsAtOnce) {
+      const Grain<kTransposed> in(cast.from[term], cast.fold[term], row, grain * kGrain);
+#pragma unroll
+      for (int i = 0; i < Own::kRowsEach * kGrain; i++) {
+        largest[i / kGrain] = tm_max(largest[i / kGrain], fabsf(in.of(i / kGrain, i % kGrain)));
+      }
+    }
+  }
+  Own::total(largest, [](float a, float b) { return tm_max(a, b); });
+
+  typename Own::PerRow casts;
+  typename Own::PerRow squares = {};
+#pragma unroll
+  for (int r = 0; r < Own::kRowsEach; r++) casts[r] = cast_for(scale_for(largest[r]));
+
+  /* Backwards, since what was read last is likeliest to be cached. */
+  const int last_grain = grain - Own::kGrainsAtOnce;
+  for (int term = cast.terms - 1; term >= 0; term--) {
+#pragma unroll 1
+    for (grain = last_grain; grain >= 0; grain -= Own::kGrainsAtOnce) {
+      const Grain<kTransposed> in(cast.from[term], cast.fold[term], row, grain * kGrain);
+#pragma unroll
+      for (int r = 0; r < Own::kRowsEach; r++) {
+        *codes_at(cast.to[term], row + r, grain * kGrain) = in.encode(r, casts[r], squares[r]);
+      }
+    }
+  }
+  if (cast.norms) Own::total(squares, [](float a, float b) { return a + b; });
+  if (!exists || Own::first_grain() > 0) return;
+#pragma unroll
+  for (int r = 0; r < Own::kRowsEach; r++) {
+    cast.scales[row + r] = scale_for(largest[r]);
+    if (cast.norms) cast.norms[row + r] = scale_for(largest[r]) * sqrtf(squares[r]);
+  }
+}
+
+template <bool kTransposed>
+__global__ void __launch_bounds__(kCastThreads, 2)
+    cast_kernel(const __grid_constant__ tilemlp_cast cast) {
+  if constexpr (kHasWgmma) cast_rows<kTransposed>(cast);
+}
+
+/* The terms of a cast have one shape and lie the same way. */
+inline const char *cast_to_fp8(const tilemlp_queue *queue, const tilemlp_cast *cast) {
+  /* The next fused kernel multiplies what this one writes, so it must not start early. */
+  state_of(queue).fused_launches = 0;
+  const int64_t rows = cast->from[0].rows;
+  return cast->from[0].transposed ? Team<true>::over(queue, rows, cast_kernel<true>, *cast)
+                                  : Team<false>::over(queue, rows, cast_kernel<false>, *cast);
+}
+
+DEVICE void sum_rows(const tilemlp_sum &sum, const tilemlp_matrix &in, const float *fold,
+                     float scale) {
+  using Own = Team<false>;
+  const int row = Own::row();
+  Own::PerRow total = {};
+#pragma unroll 2
+  for (int col = Own::first_grain() * kGrain; col < in.cols; col += Own::kGrainsAtOnce * kGrain) {
+    const auto codes = bit_cast<Chunk>(*codes_at(in, row, col));
+#pragma unroll
+    for (int i = 0; i < kGrain / 2; i++) {
+      const float2 two = ptx::from_e4m3(codes.words[i / 2] >> (i % 2 * 16));
+      total[0] += (two.x * fold[col + i]) + (two.y * fold[col + i + 8]);
+    }
+  }
+  Own::total(total, [](float a, float b) { return a + b; });
+  if (Own::first_grain() == 0) add_to_sum(sum, 0, row, scale * in.scales[row] * total[0]);
+}
+
+__global__ void __launch_bounds__(kCastThreads)
+    sum_rows_kernel(const tilemlp_sum sum, const tilemlp_matrix in, const float *fold,
+                    float scale) {
+  if constexpr (kHasWgmma) sum_rows(sum, in, fold, scale);
+}
+
+inline const char *sum_copy_rows(const tilemlp_queue *queue, const tilemlp_sum *sum,
+                                 const tilemlp_matrix *in, const float *fold, float scale) {
+  return Team<false>::over(queue, in->rows, sum_rows_kernel, *sum, *in, fold, scale);
+}
+
+} // namespace

@@ -1,0 +1,81 @@
+/* How FP8 copies lie, and how accumulators get there.
+ *
+ * A piece, 8 rows by 16 codes, is 128 bytes in a row: what wgmma reads at once without a swizzle,
+ * and what a warp stores at once. Within each row the codes go 0, 8, 1, 9 ... 7, 15. Both factors
+ * have that order, so a sum does not notice, and it is the order in which the accumulators of 16
+ * tokens by 16 units give whole pieces both ways round. */
+#pragma once
+
+#include "hopper_ptx.cuh"
+
+namespace {
+
+constexpr int kGrain = TILEMLP_FP8_GRAIN, kBand = TILEMLP_FP8_BAND;
+
+/* The 16 codes of one row, from a column that is a whole grain. */
+DEVICE uint4 *codes_at(const tilemlp_matrix &copy, int row, int col) {
+  const int within = row % kBand;
+  return reinterpret_cast<uint4 *>(at<char>(copy, row - within, int64_t{col} * kBand)) + within;
+}
+
+/* A fragment is one thread's share of 16 tokens by 16 columns in bf16, two groups of 8 columns. In
+ * memory the warp's fragments follow each other. */
+DEVICE uint4 *fragment_at(const tilemlp_matrix &sums, int token, int col) {
+  return reinterpret_cast<uint4 *>(at<uint16_t>(sums, token, int64_t{col} * kGrain)) + ptx::lane();
+}
+
+template <int kCount> DEVICE uint4 round_fragment(const float (&sums)[kCount], int index) {
+  const auto word = [&](int i) {
+    return bit_cast<uint32_t>(
+        __floats2bfloat162_rn(sums[(8 * index) + i], sums[(8 * index) + i + 1]));
+  };
+  return make_uint4(word(0), word(2), word(4), word(6));
+}
+
+/* One thread's share of a group: two neighbouring columns of a token, and of the token 8 below. */
+struct Quad {
+  float values[2][2]; /* by token, then column */
+
+  static DEVICE Quad of(uint32_t upper, uint32_t lower) {
+    return {{{__uint_as_float(upper << 16), __uint_as_float(upper & 0xffff0000U)},
+             {__uint_as_float(lower << 16), __uint_as_float(lower & 0xffff0000U)}}};
+  }
+
+  DEVICE Quad times_tokens(float2 by) const {
+    return {
+        {{values[0][0] * by.x, values[0][1] * by.x}, {values[1][0] * by.y, values[1][1] * by.y}}};
+  }
+
+  DEVICE Quad times_columns(float2 by) const {
+    return {
+        {{values[0][0] * by.x, values[0][1] * by.y}, {values[1][0] * by.x, values[1][1] * by.y}}};
+  }
+
+  DEVICE Quad plus_columns(float2 by) const {
+    return {
+        {{values[0][0] + by.x, values[0][1] + by.y}, {values[1][0] + by.x, values[1][1] + by.y}}};
+  }
+
+  /* Each half has a column's two tokens. */
+  DEVICE uint32_t encode() const {
+    return ptx::to_e4m3(values[0][0], values[1][0], values[0][1], values[1][1]);
+  }
+};
+
+/* Stores the encoded quads of a warp's 16 tokens by 16 columns in whichever copies are wanted. */
+DEVICE void store_pieces(const tilemlp_matrix &by_tokens, const tilemlp_matrix &turned, int token,
+                         int col, uint32_t left, uint32_t right) {
+  const auto store = [](const tilemlp_matrix &copy, int row, int depth, uint32_t codes) {
+    reinterpret_cast<uint32_t *>(at<char>(copy, row, int64_t{depth} * kBand))[ptx::lane()] = codes;
+  };
+  if (by_tokens.data) {
+    store(by_tokens, token, col, __byte_perm(left, right, 0x6240));
+    store(by_tokens, token + kBand, col, __byte_perm(left, right, 0x7351));
+  }
+  if (turned.data) {
+    store(turned, col, token, ptx::transpose(left));
+    store(turned, col + kBand, token, ptx::transpose(right));
+  }
+}
+
+} // namespace

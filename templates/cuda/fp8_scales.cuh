@@ -1,0 +1,76 @@
+/* The recipe's kernels: from norms to the scales of A, dG and dU. */
+#pragma once
+
+#include "fp8_pieces.cuh"
+#include "launch.cuh"
+
+TILEMLP_INLINE float bias_at(const void *biases, int64_t index) {
+  return static_cast<float>(static_cast<const Element *>(biases)[index]);
+}
+
+#include "fp8/recipe.h"
+
+namespace {
+
+constexpr int kLargestThreads = 1024, kScaleThreads = 128;
+
+/* Combines a struct of floats over each `lanes` neighbouring lanes. */
+template <class T, class Combine> DEVICE T across_lanes(T mine, int lanes, Combine combine) {
+  struct Floats {
+    float values[sizeof(T) / sizeof(float)];
+  };
+  for (int distance = 1; distance < lanes; distance *= 2) {
+    auto other = bit_cast<Floats>(mine);
+    for (float &value : other.values) value = __shfl_xor_sync(~0U, value, distance);
+    mine = combine(mine, bit_cast<T>(other));
+  }
+  return mine;
+}
+
+DEVICE unit_size &largest_of(const tilemlp_scales &scales) {
+  static_assert(sizeof(unit_size) <= kGrain * sizeof(float));
+  return *reinterpret_cast<unit_size *>(scales.largest);
+}
+
+__global__ void __launch_bounds__(kLargestThreads)
+    largest_unit_kernel(const __grid_constant__ tilemlp_scales units) {
+  __shared__ unit_size by_warp[kLargestThreads / 32];
+  unit_size largest{};
+#pragma unroll 4
+  for (int64_t unit = threadIdx.x; unit < units.count; unit += kLargestThreads) {
+    largest = larger_unit(largest, size_of_unit(&units, unit));
+  }
+  by_warp[threadIdx.x / 32] = across_lanes(largest, 32, larger_unit);
+  __syncthreads();
+  if (threadIdx.x < 32) largest_of(units) = across_lanes(by_warp[threadIdx.x], 32, larger_unit);
+}
+
+/* A thread for each rung of each unit. Units come in whole grains, so blocks are full. */
+__global__ void scale_units_kernel(const __grid_constant__ tilemlp_scales units) {
+  static_assert(kGrain * RUNGS % kScaleThreads == 0);
+  const int64_t unit = ((int64_t{blockIdx.x} * kScaleThreads) + threadIdx.x) / RUNGS;
+  const auto rung = static_cast<int>(threadIdx.x % RUNGS);
+  const unit_size size = size_of_unit(&units, unit);
+  const unit_size largest = largest_of(units);
+  const limits share = across_lanes(share_at_rung(rung, &size, &largest), RUNGS, larger_limits);
+  if (rung == 0) set_unit_scales(&units, unit, share);
+}
+
+__global__ void scale_tokens_kernel(const __grid_constant__ tilemlp_scales tokens) {
+  const int64_t token = (int64_t{blockIdx.x} * kScaleThreads) + threadIdx.x;
+  const unit_size largest = largest_of(tokens);
+  if (token / kGrain * kGrain < tokens.count) set_token_scales(&tokens, token, &largest);
+}
+
+inline const char *scale_units(const tilemlp_queue *queue, const tilemlp_scales *units) {
+  STEP(launch(launch_config(queue, 1, kLargestThreads), largest_unit_kernel, *units));
+  const dim3 grid(units->count * RUNGS / kScaleThreads);
+  return launch(launch_config(queue, grid, kScaleThreads), scale_units_kernel, *units);
+}
+
+inline const char *scale_tokens(const tilemlp_queue *queue, const tilemlp_scales *tokens) {
+  const dim3 grid(ceil_div<int64_t>(tokens->count, kScaleThreads));
+  return launch(launch_config(queue, grid, kScaleThreads), scale_tokens_kernel, *tokens);
+}
+
+} // namespace
