@@ -13,11 +13,20 @@ enum {
 };
 
 typedef struct staging {
+  float worth[256]; /* of each code; looking it up is faster than computing it */
   float total[SIDE * SIDE], left[SIDE * DEPTH], right[SIDE * DEPTH];
   uint16_t sums[LAYER_PROJECTIONS + 1][SIDE * SIDE]; /* G, U and dA, unless they have a place */
 } staging;
 
 enum { MIN_STAGING = sizeof(staging), MAX_STAGING = sizeof(staging) };
+
+static const char *tabulate_codes(const tilemlp_queue *queue) {
+  staging *space = queue->staging; /* a call without tokens has none */
+  for (int code = 0; space && code < 256; code++) {
+    space->worth[code] = tilemlp_e4m3_to_float((uint8_t)code);
+  }
+  return NULL;
+}
 
 /* A part of a result. Its corner is on a grain, and its sizes are whole grains. */
 typedef struct panel {
@@ -34,26 +43,25 @@ static int64_t stretch(int64_t size, int64_t start, int64_t most) {
 typedef struct decode_job {
   const tilemlp_matrix *copy;
   panel part;
+  const float *worth;
   float *to;
 } decode_job;
 
-TILEMLP_INLINE void decode_band(const decode_job *job, int64_t band) {
+TILEMLP_INLINE void decode_row(const decode_job *job, int64_t row) {
   const panel part = job->part;
-  float *to = job->to + (band * BAND * part.cols);
+  const float *worth = job->worth;
+  const uint8_t *codes = codes_at(job->copy, part.row + row, part.col);
+  float *to = job->to + (row * part.cols);
   for (int64_t col = 0; col < part.cols; col += GRAIN) {
-    const uint8_t *codes = codes_at(job->copy, part.row + (band * BAND), part.col + col);
-    float values[BAND * GRAIN];
-#pragma omp simd
-    for (int i = 0; i < BAND * GRAIN; i++) values[i] = tilemlp_e4m3_to_float(codes[i]);
-    for (int64_t row = 0; row < BAND; row++) {
-      memcpy(to + (row * part.cols) + col, values + (row * GRAIN), GRAIN * sizeof(float));
-    }
+    for (int i = 0; i < GRAIN; i++) to[col + i] = worth[codes[(col * BAND) + i]];
   }
 }
-SIMD_TASK(decode_bands, decode_band)
+SIMD_VERSION(decode_rows, decode_row)
 
-static tilemlp_matrix decode(thread_pool *pool, const tilemlp_matrix *copy, panel part, float *to) {
-  pool_run(pool, decode_bands, &(decode_job){copy, part, to}, part.rows / BAND, BAND * part.cols);
+static tilemlp_matrix decode(const tilemlp_queue *queue, const tilemlp_matrix *copy, panel part,
+                             float *to) {
+  const decode_job job = {copy, part, ((const staging *)queue->staging)->worth, to};
+  pool_run(queue->state, decode_rows, &job, part.rows, part.cols);
   return (tilemlp_matrix){.data = to,
                           .rows = copy->transposed ? part.cols : part.rows,
                           .cols = copy->transposed ? part.rows : part.cols,
@@ -71,9 +79,9 @@ static tilemlp_matrix sum_codes(const tilemlp_queue *queue, const tilemlp_produc
     const int64_t size = product->left[term].cols;
     for (int64_t done = 0, depth = 0; done < size; done += depth) {
       depth = stretch(size, done, DEPTH);
-      const tilemlp_matrix left = decode(queue->state, &product->left[term],
+      const tilemlp_matrix left = decode(queue, &product->left[term],
                                          (panel){part.row, done, part.rows, depth}, space->left);
-      const tilemlp_matrix right = decode(queue->state, &product->right[term],
+      const tilemlp_matrix right = decode(queue, &product->right[term],
                                           (panel){part.col, done, part.cols, depth}, space->right);
       sgemm(&left, &right, &total, term > 0 || done > 0);
     }
@@ -148,7 +156,7 @@ TILEMLP_INLINE void sum_band(const row_sum_job *job, int64_t band) {
   }
   merge_strip(job->sum, 0, band * BAND, values, BAND);
 }
-SIMD_TASK(sum_bands, sum_band)
+SIMD_VERSION(sum_bands, sum_band)
 
 static const char *sum_copy_rows(const tilemlp_queue *queue, const tilemlp_sum *sum,
                                  const tilemlp_matrix *in, const float *fold, float scale) {

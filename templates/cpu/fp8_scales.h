@@ -33,21 +33,29 @@ typedef struct scales_job {
   unit_size largest;
 } scales_job;
 
+typedef struct ladder {
+  float value[RUNGS], grads[2][RUNGS];
+} ladder;
+
+/* Apart from its loop, where GCC would give each lane a copy of the structs. */
+TILEMLP_INLINE void climb(ladder *shares, int rung, const unit_size *unit,
+                          const unit_size *largest) {
+  const limits share = share_at_rung(rung, unit, largest);
+  shares->value[rung] = share.value;
+  shares->grads[0][rung] = share.grads[0];
+  shares->grads[1][rung] = share.grads[1];
+}
+
 TILEMLP_INLINE void scale_unit(const scales_job *job, int64_t unit) {
   const unit_size size = size_of_unit(job->scales, unit);
   const unit_size largest = job->largest;
-  float values[RUNGS];
-  float gate_grads[RUNGS];
-  float up_grads[RUNGS];
-  for (int rung = 0; rung < RUNGS; rung++) {
-    const limits share = share_at_rung(rung, &size, &largest);
-    values[rung] = share.value;
-    gate_grads[rung] = share.grads[0];
-    up_grads[rung] = share.grads[1];
-  }
+  ladder shares;
+#pragma omp simd
+  for (int rung = 0; rung < RUNGS; rung++) climb(&shares, rung, &size, &largest);
   limits most = {0};
   for (int rung = 0; rung < RUNGS; rung++) {
-    most = larger_limits(most, (limits){values[rung], {gate_grads[rung], up_grads[rung]}});
+    const limits share = {shares.value[rung], {shares.grads[0][rung], shares.grads[1][rung]}};
+    most = larger_limits(most, share);
   }
   set_unit_scales(job->scales, unit, most);
 }
