@@ -19,14 +19,14 @@ lint: lint-ranks-sources
 test-ranks:
 	@$(ranks_programs) FLAVOR=cpu build example
 	@$(ranks_programs) FLAVOR=cpu -j1 --keep-going RANKS="2 3 4 8" \
-	  run run-late run-death run-example run-checks
+	  run run-large run-late run-death run-example run-checks
 	@$(ranks_programs) FLAVOR=sanitize RANKS=2 run
 
 # RANKS may be a list, as in RANKS="2 4 8".
 test-gpu-ranks:
 	@$(need_gpu)
 	@$(ranks_programs) FLAVOR=gpu build example
-	@$(ranks_programs) FLAVOR=gpu -j1 --keep-going RANKS="$(RANKS)" run run-example
+	@$(ranks_programs) FLAVOR=gpu -j1 --keep-going RANKS="$(RANKS)" run run-large run-example
 
 bench-ranks:
 	@$(need_gpu)
@@ -42,7 +42,7 @@ ranks-gpu-build:
 
 # clang-tidy reads the tests and the example against their bundles.
 TIDY_FLAGS += $(patsubst %,-isystemout/test-ranks-cpu/%, \
-  plain stacked paired alternate_rows tied narrow wide example)
+  plain stacked paired alternate_rows tied narrow wide thin oblong llama example)
 
 lint-ranks-sources:
 	@$(ranks_programs) FLAVOR=cpu generate

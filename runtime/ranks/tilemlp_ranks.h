@@ -135,7 +135,7 @@ typedef struct tilemlp_mlp_options {
 typedef struct tilemlp_bundle {
   tilemlp_config (*config)(int64_t intermediate);
   tilemlp_status (*create)(const tilemlp_config *config, tilemlp_context **context);
-  int64_t intermediate;
+  int64_t intermediate; /* 0 for the spec's */
 } tilemlp_bundle;
 
 tilemlp_status tilemlp_ranks_add_mlp(tilemlp_ranks *ranks, tilemlp_bundle bundle,

@@ -56,6 +56,46 @@ void ranks_that_differ(void) {
   expect_difference(m, config_for(DDP), "frozen");
 }
 
+static tilemlp_status add_tied_twin(const model *m, tilemlp_gather format) {
+  tilemlp_mlp_options options = TILEMLP_INIT(tilemlp_mlp_options);
+  for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) {
+    if (m->blocks[0].params[i]) options.weights[i] = m->blocks[0].params[i]->values;
+  }
+  const layer *spec = &layers[m->blocks[0].layer];
+  const tilemlp_bundle bundle = {spec->config, spec->create, 0};
+  int32_t number = 0;
+  return tilemlp_ranks_add_mlp_as(m->ranks, bundle, format, &options, &number);
+}
+
+void gathers_that_differ(void) {
+  for (int format = TILEMLP_GATHER_DTYPE; format <= TILEMLP_GATHER_MXFP8; format++) {
+    model *m = chain_of(PLAIN, 1);
+    m->gather = (format + is_culprit()) % 3;
+    expect_difference(m, config_for(FSDP), "gather formats");
+  }
+  model *m = chain_of(PLAIN, 1);
+  m->gather = TILEMLP_GATHER_MXFP8;
+  require_ok("start", model_start(m, config_for(FSDP)));
+  expect_status(add_tied_twin(m, TILEMLP_GATHER_FP8), TILEMLP_BAD_ARGUMENT, "different formats");
+  expect_status(add_tied_twin(m, TILEMLP_GATHER_DTYPE), TILEMLP_BAD_ARGUMENT, "different formats");
+  expect_status(add_tied_twin(m, m->gather + 1), TILEMLP_BAD_ARGUMENT, "format is unknown");
+  tilemlp_batch_options options = in_tiles(TILEMLP_TILE_AUTO, 0);
+  expect_status(try_to_agree(m, options), TILEMLP_BAD_ARGUMENT, "different formats");
+
+  /* One rank would turn gate and up in backward, and the others would not. */
+  options.keep = is_culprit() ? TILEMLP_KEEP_ALL : TILEMLP_KEEP_NONE;
+  expect_blame(try_to_agree(m, options), TILEMLP_PEER_ERROR, "options of a micro-batch");
+  options.keep = is_culprit() ? 4000 : TILEMLP_KEEP_NONE;
+  train(m, tokens_for(UNEVEN), options);
+  model_destroy(m);
+
+  m = chain_of(PLAIN, 1);
+  m->gather = TILEMLP_GATHER_FP8;
+  m->tensors[0].in_block = false; /* so that it is added as a trainer's own first */
+  expect_status(model_start(m, config_for(FSDP)), TILEMLP_BAD_ARGUMENT, "add the MLP first");
+  model_destroy(m);
+}
+
 /* A micro-batch of the first MLP alone, for tests that make their own calls. */
 typedef struct trial {
   pass memory;

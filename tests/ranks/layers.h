@@ -12,6 +12,9 @@ typedef enum layer_id {
   TIED,
   NARROW, /* bf16, and fused on Hopper; those before it are fp32, with one hidden size */
   WIDE,
+  THIN,   /* two units of fp16, all kept */
+  OBLONG, /* 4096 by 1024 */
+  LLAMA,
   LAYERS
 } layer_id;
 

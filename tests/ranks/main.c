@@ -1,4 +1,5 @@
-/* mpirun -n RANKS tests [SUITE or SUITE/TEST]...    Rank 0 reports for all of them. */
+/* mpirun -n RANKS tests [SUITE or SUITE/TEST]...    Rank 0 reports for all of them.
+ * The suite `large` runs only if it is named. */
 #include "ranks/suites.h"
 
 #include <stdio.h>
@@ -37,7 +38,7 @@ static bool is_chosen(const char *name, int argc, char **argv) {
   for (int i = 1; i < argc; i++) {
     if (strncmp(name, argv[i], strlen(argv[i])) == 0) return true;
   }
-  return argc == 1;
+  return argc == 1 && strncmp(name, "large/", strlen("large/")) != 0;
 }
 
 int main(int argc, char **argv) {

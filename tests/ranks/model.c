@@ -98,7 +98,10 @@ static tilemlp_status register_block(model *m, block *mlp) {
     options.weights[i] = mlp->params[i]->values;
     options.frozen[i] = mlp->params[i]->frozen;
   }
-  return layers[mlp->layer].add(m->ranks, &options, &mlp->number);
+  const layer *spec = &layers[mlp->layer];
+  if (!m->gather) return spec->add(m->ranks, &options, &mlp->number);
+  const tilemlp_bundle bundle = {spec->config, spec->create, 0};
+  return tilemlp_ranks_add_mlp_as(m->ranks, bundle, m->gather, &options, &mlp->number);
 }
 
 tilemlp_status model_start(model *m, tilemlp_ranks_config config) {
@@ -207,7 +210,7 @@ micro_batch *forward(model *m, const int64_t *tokens, tilemlp_batch_options opti
   const int sharing = m->config.replicated_tokens ? m->config.tensor.ranks : 1;
   const int owner = everyone.rank / sharing;
   micro_batch *batch = allocate(1, sizeof *batch);
-  batch->own = batch->whole = (pass){.m = m, .first = m->next_token};
+  batch->own = batch->whole = (pass){.m = m, .first = m->next_token, .keep = options.keep};
   for (int i = 0; i < everyone.ranks / sharing; i++) {
     if (i < owner) batch->own.first += tokens[i];
     batch->whole.tokens += tokens[i];
@@ -258,7 +261,9 @@ static void optimize_shard(const model *m, const tensor *one, const tilemlp_shar
 
   /* Far enough that stale weights would show. */
   const double rate = typical > 0 ? 0.2 / (double)m->hidden / typical : 0;
-  descend(shard->weights, m->dtype, actual, shard->count, rate);
+
+  /* Weights that differ in their last bit could be quantised a whole step apart. */
+  descend(shard->weights, m->dtype, m->gather ? expected : actual, shard->count, rate);
   descend(one->weights, m->dtype, whole, count_of(one), rate);
   device_fill(one->grad, 0, count_of(one) * 4);
   free(whole);

@@ -53,6 +53,7 @@ typedef struct model {
   operation operations[MAX_OPERATIONS];
   int tensor_count, block_count, operation_count;
 
+  tilemlp_gather gather; /* of its blocks; the one process rounds its weights likewise */
   tilemlp_ranks_config config;
   tilemlp_ranks *ranks;
   int64_t next_token;
@@ -80,7 +81,7 @@ typedef struct pass {
   model *m;
   tilemlp_batch *batch; /* NULL for the expected results */
   tilemlp_batch_info info;
-  int64_t first, tokens;
+  int64_t first, tokens, keep;
   void *workspace, *saved[MAX_OPERATIONS];
   void *values[MAX_OPERATIONS + 1]; /* each operation's input, then the model's output */
   void *grads[MAX_OPERATIONS + 1];  /* theirs */

@@ -2,6 +2,7 @@
  * for the GPU; the trainer's own operations go through the host. */
 #include "ranks/model.h"
 
+#include "ranks/rounding.h"
 #include "support/device.h"
 #include "support/numbers.h"
 
@@ -53,8 +54,23 @@ static void *random_rows(pass *run, uint64_t seed) {
 
 /* ---- MLPs ---- */
 
-static void run_in_one_process(const pass *run, const block *mlp, tilemlp_pass which,
-                               tilemlp_args args) {
+/* A copy of a weight as the model's gather leaves it, or NULL if that changes nothing. */
+static void *rounded_copy(const pass *run, const block *mlp, int param, tilemlp_pass which) {
+  const model *m = run->m;
+  const sharing how = expected_sharing(mlp->layer, param, m->gather, which, run->keep);
+  if (how == UNROUNDED) return NULL;
+  const tilemlp_shape shape = mlp->params[param]->shape;
+  double *whole = fetch(mlp->params[param]->weights, m->dtype, shape.rows * shape.cols);
+  const rounded weight = round_weight(whole, shape, how);
+  void *copy = device_allocate(shape.rows * shape.cols * element_bytes(m->dtype));
+  store(copy, m->dtype, weight.values, shape.rows * shape.cols);
+  free_rounded(weight);
+  free(whole);
+  return copy;
+}
+
+static void run_in_one_process(pass *run, int index, tilemlp_pass which, tilemlp_args args) {
+  const block *mlp = run->m->operations[index].mlp;
   static tilemlp_context *contexts[LAYERS];
   const tilemlp_config config = layers[mlp->layer].config(0);
   if (!contexts[mlp->layer]) {
@@ -63,11 +79,14 @@ static void run_in_one_process(const pass *run, const block *mlp, tilemlp_pass w
   tilemlp_plan_options options = TILEMLP_INIT(tilemlp_plan_options);
   options.tokens = run->tokens;
   options.tile = (tilemlp_tile_policy){TILEMLP_TILE_COUNT, 1};
+  if (run->m->gather) options.keep = run->keep; /* backward's weights may not give G and U */
   options.dx = mlp->no_dx ? TILEMLP_NONE : config.dtype;
+  void *copies[TILEMLP_MAX_PARAMS] = {0};
   for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) {
     if (!mlp->params[i]) continue;
     options.grads[i] = TILEMLP_FP32;
-    args.weights[i] = mlp->params[i]->weights;
+    copies[i] = rounded_copy(run, mlp, i, which);
+    args.weights[i] = copies[i] ? copies[i] : mlp->params[i]->weights;
     args.grads[i] = mlp->params[i]->grad;
     args.add_grads[i] = true;
   }
@@ -76,9 +95,15 @@ static void run_in_one_process(const pass *run, const block *mlp, tilemlp_pass w
   require_ok("plan", tilemlp_plan_create(contexts[mlp->layer], &options, &plan));
   require_ok("describe", tilemlp_plan_describe(plan, &info));
   args.workspace = device_allocate(args.workspace_bytes = info.workspace_bytes);
+  if (!run->saved[index]) run->saved[index] = pass_buffer(run, info.saved_bytes);
+  args.saved = run->saved[index];
+  args.saved_bytes = info.saved_bytes;
   require_ok("the one process",
              (which == TILEMLP_BACKWARD ? tilemlp_backward : tilemlp_forward)(plan, &args));
   device_free(args.workspace);
+  for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) {
+    if (copies[i]) device_free(copies[i]);
+  }
   tilemlp_plan_destroy(plan);
 }
 
@@ -94,7 +119,7 @@ static void run_mlp(pass *run, int index, tilemlp_pass which, void *result) {
     args.y = result;
   }
   if (!run->batch) {
-    run_in_one_process(run, mlp, which, args);
+    run_in_one_process(run, index, which, args);
     return;
   }
   args.workspace = run->workspace;

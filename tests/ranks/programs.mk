@@ -11,13 +11,16 @@ MPIRUN ?= mpirun --oversubscribe --allow-run-as-root --bind-to none
 export OPENBLAS_NUM_THREADS = 1
 
 # Changes to spec.lua, in the order of layers.h.
-layers := plain stacked paired alternate_rows tied narrow wide
+layers := plain stacked paired alternate_rows tied narrow wide thin oblong llama
 set_stacked := layout=stacked weight_order=in_out bias=true output_scale=0.7 sharding=tensor
 set_paired := layout=interleaved bias=true activation=gelu sharding=ddp
 set_alternate_rows := layout=interleaved intermediate=77
 set_tied := ties.gate=up ties.down=up bias=true
 set_narrow := dtype=bf16 hidden=64 intermediate=200 bias=true
 set_wide := hidden=512
+set_thin := dtype=fp16 hidden=75 intermediate=2 keep=all
+set_oblong := dtype=bf16 hidden=4096 intermediate=1024
+set_llama := dtype=bf16 hidden=4096 intermediate=14336
 
 target := $(if $(filter gpu,$(FLAVOR)),cuda,cpu)
 bundles := out/test-ranks-$(if $(filter gpu,$(FLAVOR)),gpu,cpu)
@@ -48,7 +51,7 @@ runtime := $(build)/runtime/libtilemlp_ranks.a $(build)/runtime/libtilemlp.a
 example := $(MAKE) -C examples TARGET=$(target) BUNDLE=../$(bundles)/example
 trainer := $(bundles)/example/build/trainer
 
-.PHONY: generate build run run-late run-death example run-example run-checks always
+.PHONY: generate build run run-large run-late run-death example run-example run-checks always
 .SECONDARY:
 .DELETE_ON_ERROR:
 MAKEFLAGS += --silent --no-print-directory --no-builtin-rules
@@ -65,10 +68,14 @@ run: $(build)/program
 	status=0; $(foreach n,$(RANKS),scripts/run-cmocka "$(FLAVOR) $(n) ranks" $(build)/$(n).log \
 	  $(MPIRUN) -n $(n) $< $(or $(SUITES),$(if $(call crowded,$(n)),golden)) || status=1;) exit $$status
 
+# Real sizes take long, so they run only here. Three ranks divide none of them.
+run-large: $(build)/program
+	scripts/run-cmocka "$(FLAVOR) 3 ranks, real sizes" $(build)/large.log $(MPIRUN) -n 3 $< large
+
 # A late call cannot return its refusal, so the tests of failures stay out.
 run-late: $(build)/late
 	$(foreach late,model collectives,TEST_LATE=$(late) scripts/run-cmocka "4 ranks, late $(late)" \
-	  $(build)/late-$(late).log $(MPIRUN) -n 4 $< golden/micro options cases property &&) true
+	  $(build)/late-$(late).log $(MPIRUN) -n 4 $< golden/micro options cases gather property &&) true
 
 # The job has to end by itself, and as a failure.
 run-death: $(build)/program
@@ -82,13 +89,8 @@ example:
 run-example: example
 	tests/ranks/check-example $(trainer) $(if $(filter gpu,$(FLAVOR)),30,50) $(MPIRUN)
 
-# What each value of the `sharding` key emits, through the command that a user would try first.
 run-checks:
-	for sharding in ddp fsdp tensor; do \
-	  bin/tilemlp run tests/specs/stacked_fp16.lua --set sharding=$$sharding --ranks 3 --tokens 100 \
-	    --target $(target) -o $(bundles)/run >$(build)/run.log 2>&1 && \
-	  grep -q "$$sharding over 3 ranks" $(build)/run.log || { cat $(build)/run.log; exit 1; }; \
-	done; echo "ok   tilemlp run --ranks 3"
+	MPIRUN="$(MPIRUN)" tests/ranks/check-bundles $(target) $(bundles)/run
 
 ifndef GENERATED
 $(bundles)/%/Makefile: always
@@ -115,7 +117,7 @@ $(build)/late: wraps := $(late_functions:%=-Wl,--wrap=%)
 $(build)/program $(build)/late:
 	mpicc $(flags) $(wraps) -o $@ $^ $(CMOCKA_LIBS) $(libraries) -pthread -lm
 
-$(objects) $(late_object): $(build)/%.o: %.c $(wildcard tests/ranks/*.h runtime/ranks/tilemlp*.h templates/ranks/*) \
+$(objects) $(late_object): $(build)/%.o: %.c $(wildcard tests/ranks/*.h runtime/ranks/tilemlp*.h runtime/ranks/device.h templates/ranks/*) \
   | $(layers:%=$(bundles)/%/Makefile)
 	mkdir -p $(@D)
 	mpicc -std=c11 $(flags) $(includes) -c -o $@ $<

@@ -86,22 +86,33 @@ static void random_step(model *m, dice *d, backend which, int tables) {
   optimize(m);
 }
 
+static void random_model(int seed, backend which, tilemlp_gather format) {
+  set_scene("seed %d, %s, gather format %d", seed, backend_name(which), (int)format);
+  dice d = {(uint64_t)seed, 0};
+  model *m = model_create(PLAIN);
+  m->gather = format;
+  const int tables = 1 + roll(&d, 4);
+  for (int i = 0; i < tables; i++) {
+    const int rows = 1 + roll(&d, 6);
+    tensor *table = add_table(m, rows, roll(&d, 4));
+    table->names = 1 + roll(&d, 3);
+    table->frozen = roll(&d, 6) == 0;
+  }
+  for (int left = 1 + roll(&d, 4); left > 0; left--) draw_block(m, &d);
+  require_ok("start", model_start(m, config_for(which)));
+  for (int step = 0; step < (everyone.slow ? 1 : 2); step++) random_step(m, &d, which, tables);
+  model_destroy(m);
+}
+
 void random_models(void) {
   for (int seed = 1; seed <= (everyone.slow ? 1 : 400 / everyone.ranks); seed++) {
-    const backend which = seed % 2 ? FSDP : seed / 2 % everyone.backends;
-    set_scene("seed %d, %s", seed, backend_name(which));
-    dice d = {(uint64_t)seed, 0};
-    model *m = model_create(PLAIN);
-    const int tables = 1 + roll(&d, 4);
-    for (int i = 0; i < tables; i++) {
-      const int rows = 1 + roll(&d, 6);
-      tensor *table = add_table(m, rows, roll(&d, 4));
-      table->names = 1 + roll(&d, 3);
-      table->frozen = roll(&d, 6) == 0;
-    }
-    for (int left = 1 + roll(&d, 4); left > 0; left--) draw_block(m, &d);
-    require_ok("start", model_start(m, config_for(which)));
-    for (int step = 0; step < (everyone.slow ? 1 : 2); step++) random_step(m, &d, which, tables);
-    model_destroy(m);
+    random_model(seed, seed % 2 ? FSDP : seed / 2 % everyone.backends, TILEMLP_GATHER_DTYPE);
+  }
+}
+
+void random_models_gathered_as_fp8(void) {
+  for (int seed = 1; seed <= (everyone.slow ? 1 : 160 / everyone.ranks); seed++) {
+    random_model(seed, seed % 4 ? FSDP : FSDP_HOARDING,
+                 seed % 3 ? TILEMLP_GATHER_MXFP8 : TILEMLP_GATHER_FP8);
   }
 }

@@ -17,8 +17,18 @@
   TEST(cases, weights_outlive_their_backward)                                                      \
   TEST(cases, reused_module_in_a_group)                                                            \
   TEST(cases, a_tie_is_one_parameter)                                                              \
+  TEST(gather, bytes_match_one_process)                                                            \
+  TEST(gather, zeros_outliers_and_non_finite_weights)                                              \
+  TEST(gather, a_tie_between_layers_has_one_orientation)                                           \
+  TEST(gather, codes_are_prefetched)                                                               \
+  TEST(gather, copies_are_released)                                                                \
+  TEST(gather, beside_a_tensor_axis)                                                               \
+  TEST(large, bytes_of_4096_by_1024)                                                               \
+  TEST(large, half_the_bytes_of_llama)                                                             \
+  TEST(property, random_models_gathered_as_fp8)                                                    \
   TEST(property, random_models)                                                                    \
   TEST(failures, ranks_that_differ)                                                                \
+  TEST(failures, gathers_that_differ)                                                              \
   TEST(failures, one_bad_rank)                                                                     \
   TEST(failures, one_bad_rank_without_agreement)                                                   \
   TEST(failures, calls_out_of_order)                                                               \

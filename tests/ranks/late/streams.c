@@ -18,12 +18,14 @@ tilemlp_status __real_tilemlp_backward(const tilemlp_plan *plan, const tilemlp_a
 tilemlp_status __real_tilemlp_mpi_communicator(MPI_Comm comm, tilemlp_communicator *communicator);
 
 typedef struct task {
-  enum { COPY, UPLOAD, FILL, CONVERT, COLLECTIVE, FORWARD, BACKWARD } kind;
+  enum { COPY, UPLOAD, FILL, CONVERT, CODING, COLLECTIVE, FORWARD, BACKWARD } kind;
   void *to;
   const void *from;
   int64_t bytes;
   int byte;
   tilemlp_conversion conversion;
+  tilemlp_coder *coder;
+  tilemlp_coding coding;
   tilemlp_collective collective;
   void *state;
   const tilemlp_plan *plan;
@@ -40,6 +42,7 @@ static void execute(const task *job) {
   if (job->kind == UPLOAD) free((void *)job->from);
   if (job->kind == FILL) memset(job->to, job->byte, (size_t)job->bytes);
   if (job->kind == CONVERT) __real_tilemlp_ranks_device()->convert(&job->conversion, NULL);
+  if (job->kind == CODING) job->coder(&job->coding, NULL);
   if (job->kind == COLLECTIVE) require_ok("MPI", run_real_collective(job->state, &job->collective));
   if (job->kind == FORWARD) require_ok("forward", __real_tilemlp_forward(job->plan, &job->args));
   if (job->kind == BACKWARD) require_ok("backward", __real_tilemlp_backward(job->plan, &job->args));
@@ -100,6 +103,21 @@ static const char *convert(const tilemlp_conversion *conversion, void *stream) {
   return submit(&(task){CONVERT, .conversion = *conversion}, stream);
 }
 
+static const char *measure(const tilemlp_coding *job, void *stream) {
+  tilemlp_coder *real = __real_tilemlp_ranks_device()->measure;
+  return submit(&(task){CODING, .coder = real, .coding = *job}, stream);
+}
+
+static const char *quantize(const tilemlp_coding *job, void *stream) {
+  tilemlp_coder *real = __real_tilemlp_ranks_device()->quantize;
+  return submit(&(task){CODING, .coder = real, .coding = *job}, stream);
+}
+
+static const char *widen(const tilemlp_coding *job, void *stream) {
+  tilemlp_coder *real = __real_tilemlp_ranks_device()->widen;
+  return submit(&(task){CODING, .coder = real, .coding = *job}, stream);
+}
+
 static tilemlp_status run_collective(void *state, const tilemlp_collective *collective) {
   submit(&(task){COLLECTIVE, .state = state, .collective = *collective}, collective->stream);
   return (tilemlp_status){.code = TILEMLP_OK};
@@ -116,6 +134,9 @@ const tilemlp_device_operations *__wrap_tilemlp_ranks_device(void) {
   operations.copy = copy;
   operations.fill = fill;
   operations.convert = convert;
+  operations.measure = measure;
+  operations.quantize = quantize;
+  operations.widen = widen;
   return &operations;
 }
 
