@@ -1,6 +1,6 @@
 /* What the ranks' runtime costs a stack of Llama-3-8B MLPs, on one GPU: fsdp's memory, the overhead
- * with one rank, and how much of a slow communicator is hidden. Other ranks are played by a
- * communicator that echoes this one. `make bench-ranks` builds and runs it. */
+ * with one rank and of an FP8 gather, and how much of a slow communicator is hidden. Other ranks
+ * are played by a communicator that echoes this one. `make bench-ranks` builds and runs it. */
 #include "llama3_8b_ranks.h"
 #include "llama3_8b_spec.h"
 
@@ -13,6 +13,7 @@
 
 enum { MOST_TOKENS = 32768, MOST_LAYERS = 8, WEIGHTS = 3, ROUNDS = 7, RESERVED = 12, OCCUPIED = 4 };
 static const tilemlp_param PARAMS[WEIGHTS] = {TILEMLP_GATE, TILEMLP_UP, TILEMLP_DOWN};
+static const char *const FSDP_NAMES[] = {"fsdp", "fp8", "mxfp8"}; /* by tilemlp_gather */
 #define WEIGHT_BYTES (HIDDEN * UNITS * ENCODED_BYTES)
 
 static struct {
@@ -115,7 +116,8 @@ static void step_alone(const void *job) {
   }
 }
 
-static stack make_stack(tilemlp_ranks_config config, int layers, int64_t tokens, int tiles) {
+static stack make_stack(tilemlp_ranks_config config, tilemlp_gather format, int layers,
+                        int64_t tokens, int tiles) {
   stack model = {
       .layers = layers, .args = inputs.rows, .batch = TILEMLP_INIT(tilemlp_batch_options)};
   model.batch.tokens = tokens;
@@ -126,7 +128,8 @@ static stack make_stack(tilemlp_ranks_config config, int layers, int64_t tokens,
     tilemlp_mlp_options options = TILEMLP_INIT(tilemlp_mlp_options);
     for (int i = 0; i < WEIGHTS; i++) options.weights[PARAMS[i]] = inputs.weights[layer][i];
     int32_t number = 0;
-    require(llama3_8b_add_mlp(model.ranks, &options, &number));
+    const tilemlp_bundle bundle = {llama3_8b_config, llama3_8b_create, UNITS};
+    require(tilemlp_ranks_add_mlp_as(model.ranks, bundle, format, &options, &number));
   }
   tilemlp_batch *batch = NULL;
   tilemlp_batch_info info = TILEMLP_INIT(tilemlp_batch_info);
@@ -199,7 +202,7 @@ static void measure_memory(void) {
     tally held = {0};
     tilemlp_ranks_config config = llama3_8b_ranks_config(communicator_of(&link));
     config.allocator = (tilemlp_allocator){&held, allocate_counted, free_counted};
-    stack model = make_stack(config, MOST_LAYERS, 256, 0);
+    stack model = make_stack(config, TILEMLP_GATHER_DTYPE, MOST_LAYERS, 256, 0);
     step_with_ranks(&model);
     const double share = MOST_LAYERS * layer / ranks;
     printf("  %d ranks: %6.0f MiB = 1/%d of the model + %.2f layers\n", ranks,
@@ -211,7 +214,7 @@ static void measure_memory(void) {
 static void measure_overhead(int layers, int64_t tokens) {
   tilemlp_ranks_config config = llama3_8b_ranks_config((tilemlp_communicator){0});
   config.grads_in_weights_type = true;
-  stack with = make_stack(config, layers, tokens, 0);
+  stack with = make_stack(config, TILEMLP_GATHER_DTYPE, layers, tokens, 0);
 
   /* The same gradient buffers, workspace and plan. */
   stack alone = with;
@@ -238,7 +241,23 @@ static void measure_overhead(int layers, int64_t tokens) {
   free_stack(&with);
 }
 
-static void measure_overlap(bool tensor, int reserved, double delay_seconds) {
+static void measure_rounding(tilemlp_gather format) {
+  echo link = {.ranks = 8};
+  const tilemlp_ranks_config config = llama3_8b_ranks_config(communicator_of(&link));
+  stack plain = make_stack(config, TILEMLP_GATHER_DTYPE, MOST_LAYERS, MOST_TOKENS / 8, 0);
+  stack rounded = make_stack(config, format, MOST_LAYERS, MOST_TOKENS / 8, 0);
+  link.warm = true;
+  const gap found = time_gap(step_with_ranks, &plain, &rounded);
+  const double per_layer = 1e3 / MOST_LAYERS;
+  printf("  %-6s %.2f ms a layer in bf16, %+.2f ms with it (%+.2f to %+.2f)\n", FSDP_NAMES[format],
+         found.base * per_layer, found.extra * per_layer, found.least_extra * per_layer,
+         found.most_extra * per_layer);
+  free_stack(&plain);
+  free_stack(&rounded);
+}
+
+static void measure_overlap(bool tensor, tilemlp_gather format, int reserved,
+                            double delay_seconds) {
   int multiprocessors = 0;
   require_cuda(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
   echo link = {.ranks = tensor ? 2 : 8};
@@ -246,8 +265,8 @@ static void measure_overlap(bool tensor, int reserved, double delay_seconds) {
   *(tensor ? &config.tensor : &config.data) = communicator_of(&link);
   config.fsdp = !tensor;
   config.multiprocessors = multiprocessors - reserved;
-  stack quick = tensor ? make_stack(config, 1, MOST_TOKENS, 16)
-                       : make_stack(config, MOST_LAYERS, MOST_TOKENS / 8, 0);
+  stack quick = tensor ? make_stack(config, format, 1, MOST_TOKENS, 16)
+                       : make_stack(config, format, MOST_LAYERS, MOST_TOKENS / 8, 0);
   link.warm = true;
   quick.link = &link;
   stack slow = quick;
@@ -259,8 +278,8 @@ static void measure_overlap(bool tensor, int reserved, double delay_seconds) {
   const gap found = time_gap(step_with_ranks, &quick, &slow);
   printf("  %-6s %2d reserved: %6.2f ms a step; %d x %.1f ms of delay add %5.2f ms: %3.0f%% hidden "
          "(%.0f to %.0f)\n",
-         tensor ? "tensor" : "fsdp", reserved, found.base * 1e3, delays, delay_seconds * 1e3,
-         found.extra * 1e3, 100 * (1 - (found.extra / total)),
+         tensor ? "tensor" : FSDP_NAMES[format], reserved, found.base * 1e3, delays,
+         delay_seconds * 1e3, found.extra * 1e3, 100 * (1 - (found.extra / total)),
          100 * (1 - (found.most_extra / total)), 100 * (1 - (found.least_extra / total)));
   free_stack(&quick);
 }
@@ -277,13 +296,19 @@ int main(void) {
   measure_overhead(1, MOST_TOKENS);
   measure_overhead(4, MOST_TOKENS / 4);
 
+  printf("quantising and widening: %d layers x %d tokens, rank 0 of 8, collectives take no time\n",
+         MOST_LAYERS, MOST_TOKENS / 8);
+  measure_rounding(TILEMLP_GATHER_FP8);
+  measure_rounding(TILEMLP_GATHER_MXFP8);
+
   printf(
       "overlap: each collective holds %d multiprocessors. fsdp: %d layers x %d tokens, rank 0 of "
       "8. tensor: %d tokens in 16 tiles, rank 0 of 2\n",
       OCCUPIED, MOST_LAYERS, MOST_TOKENS / 8, MOST_TOKENS);
   for (int reserved = RESERVED; reserved >= 0; reserved -= RESERVED) {
-    measure_overlap(false, reserved, 0.4e-3);
-    measure_overlap(true, reserved, 0.2e-3);
+    measure_overlap(false, TILEMLP_GATHER_DTYPE, reserved, 0.4e-3);
+    measure_overlap(false, TILEMLP_GATHER_MXFP8, reserved, 0.4e-3);
+    measure_overlap(true, TILEMLP_GATHER_DTYPE, reserved, 0.2e-3);
   }
   return EXIT_SUCCESS;
 }
