@@ -12,7 +12,8 @@ need_gpu = $(has_gpu) || { echo "$@ needs an NVIDIA GPU, and nvidia-smi finds no
 
 # The tests that reach each kind of memory access, for where a sanitizer makes the rest too slow.
 memory_suites = tiles/one_two tiles/more tiles/no_tokens gradients/adds gradients/fp32 \
-  keep/keeps_none keep/keeps_in_blocks calls/unaligned calls/partial
+  keep/keeps_none keep/keeps_in_blocks calls/unaligned calls/partial \
+  fp8/keeping extremes/nan
 
 test: test-gen test-cpu test-sanitize test-nvcc
 test-gpu: test-gpu-layer
@@ -26,7 +27,7 @@ test-cpu:
 test-sanitize:
 	@$(sanitized) SPECS="$(or $(SPECS),odd_fp32 odd_bf16 tied_all_fp32 tied_gate_bf16 stacked_bf16)"
 ifndef SPECS
-	@$(sanitized) SPECS="interleaved_fp16 paired_bf16 tied_down_fp16 ungated_fp16" \
+	@$(sanitized) SPECS="interleaved_fp16 paired_bf16 tied_down_fp16 ungated_fp16 clamped_fp8" \
 	  SUITES="$(or $(SUITES),$(memory_suites))"
 endif
 
@@ -34,7 +35,7 @@ test-nvcc:
 ifeq ($(wildcard $(CUDA_HOME)/bin/nvcc),)
 	@echo "     skipped: compiling CUDA bundles needs nvcc, which is not in $(CUDA_HOME)/bin"
 else
-	@$(programs) FLAVOR=nvcc compile SPECS="$(or $(SPECS),swiglu_bf16 clamped_bf16 tied_down_fp16 odd_fp32)"
+	@$(programs) FLAVOR=nvcc compile SPECS="$(or $(SPECS),swiglu_bf16 clamped_bf16 tied_down_fp16 odd_fp32 clamped_fp8)"
 	@$(programs) FLAVOR=trainer compile SPECS="$(or $(SPECS),ungated_fp16)"
 endif
 
@@ -51,7 +52,7 @@ test-memcheck:
 	@$(need_gpu)
 	@TEST_SANITIZED=1 $(on_gpu) run LABEL=memcheck \
 	  RUNNER="compute-sanitizer --tool memcheck --error-exitcode 1 --print-limit 3" \
-	  SPECS="$(or $(SPECS),clamped_bf16 stacked_fp16 tied_down_fp16 tied_gate_bf16 odd_bf16)" \
+	  SPECS="$(or $(SPECS),clamped_bf16 stacked_fp16 tied_down_fp16 tied_gate_bf16 odd_bf16 clamped_fp8 tied_down_fp8)" \
 	  SUITES="$(or $(SUITES),$(memory_suites))"
 
 fixtures:

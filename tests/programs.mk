@@ -52,7 +52,7 @@ endif
 sources := $(wildcard tests/layer/*.c tests/golden/*.c) tests/support/device_$(target).c \
   $(filter-out %/bundle.c tests/support/device_%,$(wildcard tests/support/*.c))
 objects := $(sources:%.c=$(build)/%.o)
-headers := $(wildcard tests/support/*.h) runtime/tilemlp.h
+headers := $(wildcard tests/support/*.h) $(wildcard runtime/*.h)
 compile = $(CC) -std=c11 $(flags) -Itests $(includes) $(CMOCKA_CFLAGS) $(BLAS_CFLAGS)
 
 # Every bundle is linked with one runtime, as in a program that vendors several.

@@ -1,5 +1,5 @@
 /* The fused steps in FP8: a panel of G, U and dA as plain sums, then the codes of A, dG and dU.
- * The activation always reads the sums in bf16, so keeping them changes no bit. */
+ * The activation always reads the sums in bf16, whether or not they are kept. */
 #ifndef TILEMLP_CPU_FP8_ACTIVATE_H
 #define TILEMLP_CPU_FP8_ACTIVATE_H
 

@@ -6,7 +6,7 @@
 #include "cpu/fp8_squares.h"
 #include "cpu/sums.h"
 
-/* Neither depends on the plan, so that G and U are summed in the same order in either pass. */
+/* Staging is small beside the copies of the weights, so it has one size for every plan. */
 enum {
   SIDE = LAYER_HIDDEN < 64 ? 64 : (LAYER_HIDDEN < 512 ? LAYER_HIDDEN / 32 * 32 : 512),
   DEPTH = SIDE < 256 ? SIDE : 256,

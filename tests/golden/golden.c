@@ -3,6 +3,7 @@
  * A fixture holds no tensors. Inputs are drawn again from its seed, and each float64 result is
  * stored as a few sums of all its elements under random signs. Our reference must give the same
  * sums, and from then on stands for PyTorch's result. make_fixtures.py describes the format. */
+#include "support/bundle.h"
 #include "support/compare.h"
 #include "support/numbers.h"
 #include "support/report.h"
@@ -25,8 +26,8 @@ typedef struct fixture {
 static FILE *open_fixture(const char *extension) {
   const char *folder = getenv("TEST_FIXTURES");
   char path[1024];
-  snprintf(path, sizeof path, "%s/%s.%s", folder ? folder : "tests/golden/fixtures",
-           tested_layer()->name, extension);
+  snprintf(path, sizeof path, "%s/%s.%s", folder ? folder : "tests/golden/fixtures", bundle_name(),
+           extension);
   FILE *file = fopen(path, "rb");
   if (!file) give_up("cannot read %s", path);
   return file;
@@ -58,7 +59,7 @@ static int load_fixture(void **state) {
   read_line(file, "tokens", &tokens, 1);
   read_line(file, "seed", &seed, 1);
   fixture *f = allocate(1, sizeof *f);
-  f->problem = problem_draw(tested_layer(), (int64_t)tokens, 0, (uint64_t)seed);
+  f->problem = problem_draw(find_variant(bundle_name()), (int64_t)tokens, 0, (uint64_t)seed);
   if (seed == 0) read_inputs(&f->problem);
   problem_solve(&f->problem);
   for (int slot = 0; slot < SLOTS; ++slot) {
@@ -124,6 +125,7 @@ static void expect_golden(const fixture *f, const trial *t) {
 static void as_accurate_as_pytorch_at_any_tile_count(void **state) {
   const fixture *f = *state;
   const problem *p = &f->problem;
+  if (p->layer->fp8) skip_because("FP8 is held to the model of its recipe, not to PyTorch's error");
   const int64_t counts[] = {1, 3, 32, 4};
   FOR_EACH_PATH(path) {
     for (int i = 0; i < 4; ++i) {

@@ -42,7 +42,12 @@ def smooth(gate, up):
     return gate.tanh() * up + torch.erf(up / 2) * bump + gate.sigmoid() / (2 + up * up)
 
 
-CUSTOM = {"clamped_bf16": clamped, "odd_fp32": smooth, "tied_down_fp16": smooth}
+CUSTOM = {
+    "clamped_bf16": clamped,
+    "clamped_fp8": clamped,
+    "odd_fp32": smooth,
+    "tied_down_fp16": smooth,
+}
 
 
 def read_spec(path):

@@ -132,7 +132,8 @@ static scenario random_scenario(dice *d, const problem *p, tilemlp_path path) {
     s.add[slot] = below(d, 2);
   }
   if (below(d, 2)) s.options.keep = 1 + below(d, 6 * p->tokens * p->intermediate);
-  if (below(d, 4) == 0) s.options.block = 8 * between(d, 1 + p->intermediate / 80, p->intermediate);
+  if (below(d, 4) == 0)
+    s.options.block = unit_grain() * between(d, 1 + p->intermediate / 80, p->intermediate);
   s.options.partial = below(d, 4) == 0;
 
   const int64_t least = bytes_asked_for(s.options, 1);
@@ -148,7 +149,7 @@ static void random_tokens_budgets_and_options(void **state) {
   const variant *layer = tested_layer();
   const char *seed = getenv("TEST_SEED");
   dice d = {.seed = (seed ? strtoull(seed, NULL, 10) : 0) + (uint64_t)layer->hidden};
-  const int problems = is_small_layer() ? 10 : 3;
+  const int problems = is_small_layer() && !layer->fp8 ? 10 : 3;
   for (int i = 0; i < problems; ++i) {
     problem p = solved_problem(between(&d, 4, 1500), (uint64_t)below(&d, 1000000));
     for (int round = 0; round < 3; ++round) {

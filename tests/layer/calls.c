@@ -6,7 +6,6 @@
 #include "support/suites.h"
 #include "support/trial.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 /* Otherwise every other test could pass on the library alone. */
@@ -87,12 +86,7 @@ static void repeats_bit_for_bit(void **state) {
     for (int round = 0; round < 2; ++round) {
       trial_reset(&other);
       step(&other);
-      for (int slot = 0; slot < SLOTS; ++slot) {
-        if (!first.outputs[slot].data) continue;
-        void *bytes = buffer_read(&first.outputs[slot], result_name(slot));
-        buffer_expect(&other.outputs[slot], bytes, result_name(slot));
-        free(bytes);
-      }
+      expect_same_results(&other, &first);
     }
     trial_close(&first);
     trial_close(&other);
@@ -102,6 +96,11 @@ static void repeats_bit_for_bit(void **state) {
 static void unaligned_pointers(void **state) {
   (void)state;
   const problem *p = usual_problem();
+  scenario workspace_only = usual_scenario(p, TILEMLP_TILE_COUNT, 2);
+  workspace_only.scratch_offset = 1;
+  run_on_each_path(p, workspace_only);
+  if (p->layer->fp8) return; /* it refuses the others */
+
   scenario all = usual_scenario(p, TILEMLP_TILE_COUNT, 2);
   for (int slot = 0; slot < SLOTS; ++slot) all.shift_in[slot] = all.shift_out[slot] = true;
   all.scratch_offset = element_bytes(p->layer->dtype);
@@ -116,10 +115,6 @@ static void unaligned_pointers(void **state) {
     one.shift_out[slots[i]] = true;
     run_trial(p, one);
   }
-
-  scenario workspace_only = usual_scenario(p, TILEMLP_TILE_COUNT, 2);
-  workspace_only.scratch_offset = 1;
-  run_on_each_path(p, workspace_only);
 }
 
 static void x_may_be_dy(void **state) {
@@ -164,7 +159,7 @@ static void partial_results_of_a_slice(void **state) {
     run_slice(half, path, true);
     run_slice(half, path, false);
   }
-  run_slice(half + 3, TILEMLP_PATH_AUTO, true);
+  if (!tested_layer()->fp8) run_slice(half + 3, TILEMLP_PATH_AUTO, true);
 }
 
 static void few_multiprocessors(void **state) {
@@ -177,8 +172,8 @@ static void few_multiprocessors(void **state) {
     run_on_each_path(p, s);
   }
   scenario lone = usual_scenario(p, TILEMLP_TILE_AUTO, 0);
-  lone.multiprocessors = 1; /* too few for a cluster */
-  run_trial(p, lone);
+  lone.multiprocessors = 1; /* too few for a cluster, which FP8 cannot do without */
+  if (!p->layer->fp8 || !device_is_gpu()) run_trial(p, lone);
 }
 
 static void tf32_products(void **state) {

@@ -1,4 +1,6 @@
 /* Keeping G and U from forward to backward. */
+#include "support/device.h"
+#include "support/numbers.h"
 #include "support/report.h"
 #include "support/suites.h"
 #include "support/trial.h"
@@ -50,6 +52,7 @@ static void keeps_none_part_or_all(void **state) {
 static void keeps_in_blocks_of_any_width(void **state) {
   (void)state;
   const problem *p = usual_problem();
+  if (p->layer->fp8) skip_because("FP8 takes only blocks of whole grains");
   scenario s = usual_scenario(p, TILEMLP_TILE_COUNT, 2);
   s.options.path = TILEMLP_PATH_LIBRARY;
   s.options.keep = TILEMLP_KEEP_ALL;
@@ -70,6 +73,20 @@ static void keeps_for_some_gradients(void **state) {
   }
 }
 
+/* NaN, or in FP8 -x, which has the scales that backward takes from x. */
+static buffer wrong_x(const trial *t) {
+  const problem *p = t->problem;
+  const buffer wrong = buffer_new(t->inputs[SLOT_X].bytes, 0);
+  if (!p->layer->fp8) return wrong;
+  void *values = allocate(wrong.bytes, 1);
+  for (int64_t i = 0; i < slot_count(p, SLOT_X); ++i) {
+    store_element(values, p->layer->dtype, i, -load_element(p->inputs[SLOT_X], p->layer->dtype, i));
+  }
+  device_upload(wrong.data, values, wrong.bytes);
+  free(values);
+  return wrong;
+}
+
 /* dx depends on x only through G and U, so it is right without x if nothing is recomputed. */
 static void what_is_kept_is_not_recomputed(void **state) {
   (void)state;
@@ -81,13 +98,13 @@ static void what_is_kept_is_not_recomputed(void **state) {
   FOR_EACH_PATH(path) {
     s.options.path = path;
     trial t = trial_open(p, s);
-    buffer poisoned = buffer_new(t.inputs[SLOT_X].bytes, 0);
+    buffer wrong = wrong_x(&t);
     trial_forward(&t);
-    t.args.x = poisoned.data;
+    t.args.x = wrong.data;
     trial_backward(&t);
     trial_check(&t);
     trial_close(&t);
-    buffer_free(&poisoned);
+    buffer_free(&wrong);
   }
 }
 

@@ -6,15 +6,8 @@
 
 #include <inttypes.h>
 #include <stdio.h>
-#include <string.h>
 
 typedef tilemlp_status (*pass)(const tilemlp_plan *, const tilemlp_args *);
-
-static void expect_refusal(tilemlp_status status, tilemlp_code code, const char *words) {
-  if (status.code == code && strstr(status.message, words)) return;
-  complain("expected status %d with \"%s\", but got %d: %s", (int)code, words, (int)status.code,
-           status.message);
-}
 
 /* The weight that every layout has. */
 static int up_slot(const problem *p) {
@@ -50,7 +43,7 @@ static void bad_configs(void **state) {
   REFUSE_CONFIG(dtype, TILEMLP_NONE, "dtype");
   REFUSE_CONFIG(intermediate, -8, "intermediate");
   REFUSE_CONFIG(intermediate, p->intermediate + 8, "intermediate");
-  REFUSE_CONFIG(intermediate, 8, "shape");
+  REFUSE_CONFIG(intermediate, unit_grain(), "shape");
   REFUSE_CONFIG(multiprocessors, -1, "multiprocessors");
   REFUSE_CONFIG(shapes[absent_slot(p)], p->shapes[up_slot(p)], "does not have");
   for (int slot = 0; slot < PARAM_SLOTS; ++slot) {

@@ -55,7 +55,8 @@ static void no_tokens_give_zero_or_leave_the_sum(void **state) {
 static void awkward_token_counts(void **state) {
   (void)state;
   const int64_t tokens[] = {1, 127, 4097}, rows[] = {64, 126, 2048}; /* the last tile has one row */
-  for (int i = 0; i < 3; ++i) {
+  const bool slow = tested_layer()->fp8 && !device_is_gpu(); /* its many panels are met elsewhere */
+  for (int i = 0; i < (slow ? 2 : 3); ++i) {
     problem p = solved_problem(tokens[i], 4);
     run_on_each_path(&p, usual_scenario(&p, TILEMLP_TILE_AUTO, 0));
     run_on_each_path(&p, usual_scenario(&p, TILEMLP_TILE_ROWS, rows[i]));
@@ -77,8 +78,8 @@ static void the_spec_gives_the_default_plan(void **state) {
 static void blocks_of_units(void **state) {
   (void)state;
   const problem *p = usual_problem();
-  const int64_t third = (p->intermediate / 24 + 1) * 8;
-  const int64_t blocks[] = {third, p->intermediate / 8 * 8 - 8}, counts[] = {1, 3};
+  const int64_t grain = unit_grain(), third = (p->intermediate / 3 / grain + 1) * grain;
+  const int64_t blocks[] = {third, (p->intermediate / grain - 1) * grain}, counts[] = {1, 3};
   for (int i = 0; i < 2; ++i) {
     scenario s = usual_scenario(p, TILEMLP_TILE_COUNT, counts[i]);
     s.options.block = blocks[i];
@@ -95,7 +96,9 @@ static void blocks_of_units(void **state) {
  * an open dx would need more than they save. */
 static void run_both_loop_orders(bool many_tiles) {
   if (tested_layer()->dtype == TILEMLP_FP32) skip_because("an fp32 layer has no 16-bit sums");
-  problem p = solved_problem(3 * tested_layer()->intermediate + 520, 15);
+  const bool fp8 = tested_layer()->fp8; /* then a tile has 16 rows or more, and is outermost */
+  const int64_t tokens = fp8 && many_tiles ? 520 * 16 : 3 * tested_layer()->intermediate + 520;
+  problem p = solved_problem(tokens, 15);
   scenario s = usual_scenario(&p, TILEMLP_TILE_ROWS, p.tokens / (many_tiles ? 520 : 3));
   s.options.block = half_the_units();
   s.add[TILEMLP_UP] = s.add[TILEMLP_GATE_UP] = true;
@@ -104,7 +107,7 @@ static void run_both_loop_orders(bool many_tiles) {
     for (int outer = 0; outer < 2; ++outer) {
       s.options.dx = outer ? TILEMLP_FP32 : p.layer->dtype;
       const tilemlp_plan_info info = run_trial(&p, s).info;
-      assert_int_equal(info.blocks_outer, outer);
+      assert_int_equal(info.blocks_outer, outer && !fp8);
       assert_in_range(info.sum_bytes, many_tiles ? 4 : 1, 4);
     }
   }
@@ -119,7 +122,9 @@ static void short_sums_in_both_loop_orders(void **state) {
 /* Over 512 tiles, a carry is no longer exact enough. */
 static void fp32_sums_in_both_loop_orders(void **state) {
   (void)state;
-  if (!is_small_layer()) skip_because("over 512 tiles of several blocks are left to small layers");
+  if (!is_small_layer() || (tested_layer()->fp8 && tested_layer()->hidden > 100)) {
+    skip_because("over 512 tiles of several blocks are left to small layers");
+  }
   run_both_loop_orders(true);
 }
 
@@ -139,7 +144,7 @@ static void rounding_does_not_grow_with_tiles(void **state) {
   if (layer->dtype == TILEMLP_FP32) skip_because("an fp32 layer has no 16-bit sums");
 
   /* On the CPU every tile is a pass over all the weights. Small layers cover the long sums. */
-  const int64_t most = device_is_gpu() || is_small_layer() ? 1024 : 64;
+  const int64_t most = (device_is_gpu() || is_small_layer()) && !layer->fp8 ? 1024 : 64;
   problem p = solved_problem(1024, 5);
   FOR_EACH_PATH(path) {
     scenario s = usual_scenario(&p, TILEMLP_TILE_COUNT, 1);

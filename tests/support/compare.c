@@ -1,5 +1,6 @@
 #include "support/compare.h"
 
+#include "support/device.h"
 #include "support/numbers.h"
 #include "support/report.h"
 
@@ -12,6 +13,10 @@ static const double element_allowance = 24;
 
 double usual_limit(tilemlp_dtype dtype) {
   return dtype == TILEMLP_FP32 ? 1e-5 : 2 * unit_roundoff(dtype);
+}
+
+double model_limit(void) {
+  return device_is_gpu() ? 0.035 : 0.01;
 }
 
 double root_mean_square(const double *values, int64_t count) {
@@ -35,6 +40,27 @@ deviation measure(const void *actual, tilemlp_dtype dtype, const double *expecte
   }
   if (count) d.error = sqrt(d.error / (double)count) / typical;
   return d;
+}
+
+static double error_of_lines(const float *actual, const double *expected, int64_t lines,
+                             int64_t line_step, int64_t length, int64_t step) {
+  double total = 0;
+  for (int64_t line = 0; line < lines; ++line) {
+    double off = 0, size = DBL_MIN;
+    for (int64_t n = 0, i = line * line_step; n < length; ++n, i += step) {
+      off += (actual[i] - expected[i]) * (actual[i] - expected[i]);
+      size += expected[i] * expected[i];
+    }
+    total += off / size;
+  }
+  return sqrt(total / (double)lines);
+}
+
+double balanced_error(const float *actual, const double *expected, tilemlp_shape shape) {
+  const double of_rows = error_of_lines(actual, expected, shape.rows, shape.cols, shape.cols, 1);
+  if (shape.rows == 1) return of_rows;
+  const double of_cols = error_of_lines(actual, expected, shape.cols, 1, shape.rows, shape.cols);
+  return of_cols > of_rows ? of_cols : of_rows;
 }
 
 /* The box around the wrong elements tells an edge or a tile from a wrong formula. */

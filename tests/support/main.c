@@ -11,9 +11,12 @@ static const struct {
   const char *name;
   int (*run)(void);
 } suites[] = {
-    {"tiles", test_tiles},   {"gradients", test_gradients}, {"calls", test_calls},
-    {"keep", test_keep},     {"budgets", test_budgets},     {"refusals", test_refusals},
-    {"golden", test_golden}, {"huge", test_huge},
+    {"tiles", test_tiles},       {"gradients", test_gradients},
+    {"calls", test_calls},       {"keep", test_keep},
+    {"budgets", test_budgets},   {"refusals", test_refusals},
+    {"golden", test_golden},     {"fp8", test_fp8},
+    {"extremes", test_extremes}, {"casts", test_casts},
+    {"huge", test_huge},
 };
 enum { SUITE_COUNT = sizeof suites / sizeof *suites };
 

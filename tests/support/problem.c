@@ -1,8 +1,8 @@
 #include "support/problem.h"
 
+#include "support/fp8_model.h"
 #include "support/numbers.h"
 
-#include <cblas.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -40,7 +40,7 @@ place weight_place(const problem *p, projection which, int64_t unit, int64_t fea
   return element(p, row.slot, row.index, feature);
 }
 
-static place bias_place(const problem *p, projection which, int64_t column) {
+place bias_place(const problem *p, projection which, int64_t column) {
   if (which == DOWN) return (place){TILEMLP_DOWN_BIAS, column};
   const place row = input_side(p, which, column);
   return (place){bias_slot(row.slot), row.index};
@@ -80,45 +80,38 @@ problem problem_draw(const variant *layer, int64_t tokens, int64_t intermediate,
   return p;
 }
 
+void scale_input(problem *p, int slot, int64_t first, int64_t count, double factor) {
+  const tilemlp_dtype dtype = p->layer->dtype;
+  for (int64_t i = first; i < first + count; ++i) {
+    store_element(p->inputs[slot], dtype, i, factor * load_element(p->inputs[slot], dtype, i));
+  }
+}
+
 void problem_free(problem *p) {
   for (int slot = 0; slot < SLOTS; ++slot) {
     free(p->inputs[slot]);
     free(p->expected[slot]);
   }
+  fp8_model_free(p->model);
 }
 
 /* ---- The reference ---------------------------------------------------------------------- */
-
-typedef struct matrix {
-  double *at;
-  int64_t rows, cols;
-} matrix;
-
-static matrix zeros(int64_t rows, int64_t cols) {
-  return (matrix){allocate(rows * cols, sizeof(double)), rows, cols};
-}
-
-/* out += left * right, each transposed where its flag says so. */
-static void add_product(matrix out, matrix left, bool left_t, matrix right, bool right_t) {
-  const int64_t depth = left_t ? left.rows : left.cols;
-  if (out.rows == 0 || depth == 0) return;
-  cblas_dgemm(CblasRowMajor, left_t ? CblasTrans : CblasNoTrans,
-              right_t ? CblasTrans : CblasNoTrans, (int)out.rows, (int)out.cols, (int)depth, 1,
-              left.at, (int)left.cols, right.at, (int)right.cols, 1, out.at, (int)out.cols);
-}
 
 static double input_at(const problem *p, place at) {
   return load_element(p->inputs[at.slot], p->layer->dtype, at.index);
 }
 
-static matrix read_tokens(const problem *p, int slot) {
+double bias_value(const problem *p, projection which, int64_t column) {
+  return p->layer->bias ? input_at(p, bias_place(p, which, column)) : 0;
+}
+
+matrix read_tokens(const problem *p, int slot) {
   const matrix m = zeros(p->tokens, p->layer->hidden);
   for (int64_t i = 0; i < m.rows * m.cols; ++i) m.at[i] = input_at(p, (place){slot, i});
   return m;
 }
 
-/* Every weight is read as [unit, feature], whatever its storage. */
-static matrix read_weight(const problem *p, projection which) {
+matrix read_weight(const problem *p, projection which) {
   const matrix m = zeros(p->intermediate, p->layer->hidden);
   for (int64_t unit = 0; unit < m.rows; ++unit) {
     for (int64_t feature = 0; feature < m.cols; ++feature) {
@@ -200,4 +193,5 @@ void problem_solve(problem *p) {
   const matrix done[] = {x,       weights[GATE], weights[UP], weights[DOWN], pre[GATE],
                          pre[UP], value,         dy,          value_grad};
   for (size_t i = 0; i < sizeof done / sizeof *done; ++i) free(done[i].at);
+  if (p->layer->fp8) p->model = fp8_model_new(p);
 }

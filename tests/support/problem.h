@@ -2,11 +2,14 @@
 #ifndef TESTS_PROBLEM_H
 #define TESTS_PROBLEM_H
 
+#include "support/matrix.h"
 #include "support/variant.h"
 
 /* A slot pairs an input with the result of the same shape: a parameter with its gradient, x with
  * dx, and dy with y. The parameters' slots are their tilemlp_param. */
 enum { PARAM_SLOTS = TILEMLP_DOWN_BIAS + 1, SLOT_X = PARAM_SLOTS, SLOT_Y, SLOTS };
+
+typedef struct fp8_model fp8_model;
 
 typedef struct problem {
   const variant *layer;
@@ -14,6 +17,7 @@ typedef struct problem {
   tilemlp_shape shapes[SLOTS]; /* 0 x 0 where the layer has no such parameter */
   void *inputs[SLOTS];         /* in the layer's type */
   double *expected[SLOTS];     /* NULL until solved */
+  fp8_model *model;            /* likewise; only for an FP8 layer */
 } problem;
 
 typedef enum projection { GATE, UP, DOWN } projection;
@@ -30,10 +34,22 @@ problem problem_draw(const variant *layer, int64_t tokens, int64_t intermediate,
 /* Fills `expected`, after zeroing dy in rows near a kink, where right answers differ. */
 void problem_solve(problem *p);
 
+/* Multiplies elements of an input, before the problem is solved. */
+void scale_input(problem *p, int slot, int64_t first, int64_t count, double factor);
+
 void problem_free(problem *p);
 
 /* The weight that joins an intermediate unit to a hidden feature. */
 place weight_place(const problem *p, projection which, int64_t unit, int64_t feature);
+
+/* `column` is a unit, or for DOWN a hidden feature. A layer without biases has the value 0. */
+place bias_place(const problem *p, projection which, int64_t column);
+double bias_value(const problem *p, projection which, int64_t column);
+
+matrix read_tokens(const problem *p, int slot);
+
+/* As [unit, feature], whatever its storage. */
+matrix read_weight(const problem *p, projection which);
 
 static inline bool has_slot(const problem *p, int slot) {
   return p->shapes[slot].cols > 0;

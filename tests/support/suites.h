@@ -8,6 +8,9 @@ int test_calls(void);
 int test_keep(void);
 int test_budgets(void);
 int test_refusals(void);
+int test_fp8(void);
+int test_extremes(void);
+int test_casts(void);
 int test_huge(void);
 int test_golden(void);
 

@@ -3,33 +3,51 @@
 #include "support/bundle.h"
 #include "support/compare.h"
 #include "support/device.h"
+#include "support/fp8_model.h"
 #include "support/numbers.h"
 #include "support/report.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 /* ---- The layer, problems and scenarios -------------------------------------------------- */
 
 const variant *tested_layer(void) {
   const variant *layer = find_variant(bundle_name());
   if (!layer) give_up("tests/support/variant.c does not describe %s", bundle_name());
+  if (layer->fp8 && device_is_gpu() && !device_is_hopper()) skip_because("FP8 needs Hopper");
   return layer;
+}
+
+const variant *fp8_layer(void) {
+  if (!tested_layer()->fp8) skip_because("the layer does not compute in FP8");
+  return tested_layer();
 }
 
 bool is_small_layer(void) {
   return tested_layer()->hidden * tested_layer()->intermediate < 100000;
 }
 
+int64_t unit_grain(void) {
+  return tested_layer()->fp8 ? 16 : 8;
+}
+
 int64_t half_the_units(void) {
-  return tested_layer()->intermediate / 16 * 8;
+  return tested_layer()->intermediate / 2 / unit_grain() * unit_grain();
 }
 
 void require_ok(tilemlp_status status) {
   if (status.code == TILEMLP_OK && status.message[0] == '\0') return;
   complain("status %d: %s", (int)status.code, status.message);
   fail();
+}
+
+void expect_refusal(tilemlp_status status, tilemlp_code code, const char *words) {
+  if (status.code == code && strstr(status.message, words)) return;
+  complain("expected status %d with \"%s\", but got %d: %s", (int)code, words, (int)status.code,
+           status.message);
 }
 
 tilemlp_context *shared_context(void) {
@@ -79,6 +97,13 @@ scenario usual_scenario(const problem *p, tilemlp_tile_kind kind, int64_t value)
   return s;
 }
 
+scenario fp32_scenario(const problem *p) {
+  scenario s = usual_scenario(p, TILEMLP_TILE_COUNT, 2);
+  want_all(&s, p, TILEMLP_FP32);
+  s.options.partial = true;
+  return s;
+}
+
 tilemlp_plan_info describe_plan(const tilemlp_plan *plan) {
   tilemlp_plan_info info = TILEMLP_INIT(tilemlp_plan_info);
   require_ok(tilemlp_plan_describe(plan, &info));
@@ -87,7 +112,7 @@ tilemlp_plan_info describe_plan(const tilemlp_plan *plan) {
 
 /* ---- Trials ----------------------------------------------------------------------------- */
 
-static tilemlp_dtype output_dtype(const trial *t, int slot) {
+tilemlp_dtype output_dtype(const trial *t, int slot) {
   const tilemlp_plan_options *options = &t->scenario.options;
   if (slot == SLOT_Y) return options->partial ? TILEMLP_FP32 : t->problem->layer->dtype;
   return slot == SLOT_X ? options->dx : options->grads[slot];
@@ -229,51 +254,86 @@ void trial_backward(trial *t) {
   require_ok(tilemlp_backward(t->plan, &t->args));
 }
 
+trial trial_step(const problem *p, scenario s) {
+  trial t = trial_open(p, s);
+  trial_forward(&t);
+  trial_backward(&t);
+  return t;
+}
+
 static double result_limit(const trial *t, int slot) {
   if (t->problem->tokens == 0) return 0;
   /* A plain sum of dy, which no 16-bit intermediate stands in the way of. */
   if (slot == TILEMLP_DOWN_BIAS) return usual_limit(output_dtype(t, slot));
+  if (t->problem->layer->fp8) return FP8_LIMIT;
   /* TF32 has the fraction of fp16, and cuBLAS may truncate to it. */
   if (t->scenario.tf32) return 2 * usual_limit(TILEMLP_FP16);
   return usual_limit(t->problem->layer->dtype);
 }
 
-static void check_result(trial *t, int slot) {
+static double check_result(const trial *t, int slot, const char *name, const double *expected,
+                           double limit) {
   const problem *p = t->problem;
   const tilemlp_dtype dtype = output_dtype(t, slot);
   double *total = NULL;
   if (t->before[slot]) {
     total = allocate(slot_count(p, slot), sizeof *total);
     for (int64_t i = 0; i < slot_count(p, slot); ++i) {
-      total[i] = load_element(t->before[slot], dtype, i) + p->expected[slot][i];
+      total[i] = load_element(t->before[slot], dtype, i) + expected[i];
     }
   }
   void *actual = buffer_read(&t->outputs[slot], result_name(slot));
-  t->errors[slot] =
-      expect_close(result_name(slot), actual, dtype, total ? total : p->expected[slot],
-                   p->shapes[slot], result_limit(t, slot));
+  const double error =
+      expect_close(name, actual, dtype, total ? total : expected, p->shapes[slot], limit);
   free(actual);
   free(total);
+  return error;
+}
+
+static void check_against_model(const trial *t) {
+  /* Among very few tokens, one code that a GPU flips is a large part of a result. */
+  const bool few = device_is_gpu() && t->problem->tokens < 64;
+  double *modelled[SLOTS];
+  fp8_model_solve(t->problem, &t->scenario.options, t->info.rows, modelled);
+  for (int slot = SLOTS - 1; slot >= 0; --slot) {
+    char name[64];
+    snprintf(name, sizeof name, "%s, against the model", result_name(slot));
+    if (t->outputs[slot].data) {
+      check_result(t, slot, name, modelled[slot], few ? FP8_LIMIT : model_limit());
+    }
+    free(modelled[slot]);
+  }
 }
 
 void trial_check(trial *t) {
   describe_trial(t);
   for (int slot = SLOTS - 1; slot >= 0; --slot) {
-    if (t->outputs[slot].data) check_result(t, slot);
+    if (t->outputs[slot].data) {
+      t->errors[slot] = check_result(t, slot, result_name(slot), t->problem->expected[slot],
+                                     result_limit(t, slot));
+    }
     if (t->inputs[slot].data) {
       char name[64];
       snprintf(name, sizeof name, "the input shaped like %s", result_name(slot));
       buffer_expect(&t->inputs[slot], t->problem->inputs[slot], name);
     }
   }
+  if (t->problem->model) check_against_model(t);
   if (t->workspace.data) free(buffer_read(&t->workspace, "the workspace"));
   free(buffer_read(&t->saved, "saved"));
 }
 
+void expect_same_results(const trial *t, const trial *other) {
+  for (int slot = 0; slot < SLOTS; ++slot) {
+    if (!t->outputs[slot].data) continue;
+    void *bytes = buffer_read(&other->outputs[slot], result_name(slot));
+    buffer_expect(&t->outputs[slot], bytes, result_name(slot));
+    free(bytes);
+  }
+}
+
 trial run_trial(const problem *p, scenario s) {
-  trial t = trial_open(p, s);
-  trial_forward(&t);
-  trial_backward(&t);
+  trial t = trial_step(p, s);
   trial_check(&t);
   trial_close(&t);
   return t;

@@ -28,13 +28,19 @@ typedef struct trial {
   double errors[SLOTS]; /* relative L2, once checked */
 } trial;
 
-/* The linked bundle's layer. */
+/* The linked bundle's layer. Skips the test if this GPU has no FP8 for it. */
 const variant *tested_layer(void);
+
+/* The same, but skips the test unless it computes in FP8. */
+const variant *fp8_layer(void);
 
 /* Whether it is cheap enough for the tests that take many steps. */
 bool is_small_layer(void);
 
-/* Rounded down to a multiple of 8, which the fused path can take. */
+/* What the fused path needs blocks and slices to be a multiple of. */
+int64_t unit_grain(void);
+
+/* Rounded down to a multiple of that. */
 int64_t half_the_units(void);
 
 /* With the default config. It lasts as long as the program. */
@@ -43,8 +49,10 @@ tilemlp_context *shared_context(void);
 /* The bundle's reason, or NULL where it has the fused path. */
 const char *why_not_fused(void);
 
+/* An FP8 layer has no library path. */
 #define FOR_EACH_PATH(path)                                                                        \
-  for (tilemlp_path path = TILEMLP_PATH_LIBRARY; (path) != TILEMLP_PATH_AUTO;                      \
+  for (tilemlp_path path = tested_layer()->fp8 ? TILEMLP_PATH_FUSED : TILEMLP_PATH_LIBRARY;        \
+       (path) != TILEMLP_PATH_AUTO;                                                                \
        (path) = (path) == TILEMLP_PATH_LIBRARY && !why_not_fused() ? TILEMLP_PATH_FUSED            \
                                                                    : TILEMLP_PATH_AUTO)
 
@@ -61,8 +69,14 @@ void want(scenario *s, const problem *p, int slot, tilemlp_dtype dtype);
 void want_all(scenario *s, const problem *p, tilemlp_dtype dtype);
 void add_all(scenario *s);
 
+/* In two tiles, with y and every gradient in fp32, where no range or rounding hides anything. */
+scenario fp32_scenario(const problem *p);
+
 /* Fails the test unless the status is TILEMLP_OK. */
 void require_ok(tilemlp_status status);
+
+/* Complains unless the status has this code, and its message these words. */
+void expect_refusal(tilemlp_status status, tilemlp_code code, const char *words);
 
 tilemlp_plan_info describe_plan(const tilemlp_plan *plan);
 
@@ -76,8 +90,18 @@ void trial_reset(trial *t);
 void trial_forward(trial *t);
 void trial_backward(trial *t);
 
-/* Compares every result with float64, and sees that nothing else was written. */
+/* Opens a trial, and runs forward and backward. */
+trial trial_step(const problem *p, scenario s);
+
+/* The type of the result in `slot`; TILEMLP_NONE if it is not wanted. */
+tilemlp_dtype output_dtype(const trial *t, int slot);
+
+/* Compares every result with float64, and in FP8 with the model too, and sees that nothing else was
+ * written. */
 void trial_check(trial *t);
+
+/* Complains unless every result of `t` has the bits of `other`'s. */
+void expect_same_results(const trial *t, const trial *other);
 
 /* All of the above. The trial comes back closed, with its info and errors. */
 trial run_trial(const problem *p, scenario s);

@@ -67,11 +67,15 @@ static activation_result smooth(double gate, double up) {
   };
 }
 
+bool is_clamped(const variant *layer) {
+  return layer->activation == clamped;
+}
+
 bool near_kink(const variant *layer, double gate, double up) {
   /* Rounding keeps a sign, so at zero only the error of the fp32 sum matters. */
   if (layer->activation == relu) return fabs(gate) < 1e-5;
   const double margin = clamp_limit * unit_roundoff(layer->dtype);
-  return layer->activation == clamped &&
+  return is_clamped(layer) &&
          (fabs(gate - clamp_limit) < margin || fabs(fabs(up) - clamp_limit) < margin);
 }
 
@@ -103,6 +107,17 @@ static const variant variants[] = {
             .in_out = true),
     VARIANT(wide_hidden_bf16, 1024, 16, BF16, .activation = silu),
     VARIANT(wide_units_bf16, 16, 1024, BF16, .activation = relu2, .ungated = true),
+    VARIANT(swiglu_fp8, 400, 592, BF16, .fp8 = true, .activation = silu),
+    VARIANT(stacked_fp8, 272, 336, FP16, .fp8 = true, .activation = gelu, .bias = true,
+            .layout = STACKED, .output_scale = 0.3),
+    VARIANT(clamped_fp8, 272, 336, BF16, .fp8 = true, .activation = clamped, .bias = true,
+            .layout = INTERLEAVED, .in_out = true),
+    VARIANT(tied_down_fp8, 144, 208, FP16, .fp8 = true, .activation = quick_gelu, .tie_down = true,
+            .output_scale = -0.5),
+    VARIANT(tied_gate_fp8, 80, 208, BF16, .fp8 = true, .activation = silu, .bias = true,
+            .tie_gate = true, .tile_rows = 64, .keeps_all = true),
+    VARIANT(ungated_fp8, 144, 400, BF16, .fp8 = true, .activation = gelu_tanh, .ungated = true,
+            .bias = true, .in_out = true),
     VARIANT(smollm2_135m, 576, 1536, BF16, .activation = silu),
 };
 

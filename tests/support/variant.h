@@ -18,7 +18,7 @@ typedef struct variant {
   /* The value and its derivatives. An ungated layer is given up = 1, and its projection as gate. */
   activation_result (*activation)(double gate, double up);
 
-  bool ungated, bias, in_out, tie_gate, tie_down;
+  bool ungated, bias, in_out, tie_gate, tie_down, fp8;
   weight_layout layout;
   double output_scale; /* 0 for none */
   int64_t tile_rows;   /* the spec's tile.rows, if any */
@@ -27,6 +27,9 @@ typedef struct variant {
 
 /* NULL if there is none. */
 const variant *find_variant(const char *name);
+
+/* Whether the activation stops growing with its arguments. */
+bool is_clamped(const variant *layer);
 
 /* Whether rounding could carry these values across a point where the derivative jumps. */
 bool near_kink(const variant *layer, double gate, double up);
