@@ -9,7 +9,7 @@
 #include "check/layout.h"
 #include "check/slopes.h"
 
-enum { MIN_SAMPLES = 4, MAX_SAMPLES = 256 };
+enum { MIN_SAMPLES = 4, MAX_SAMPLES = 256, ROUNDED_LENGTH = LAYER_FP8 ? LAYER_HIDDEN : 1 };
 
 typedef struct problem {
   int64_t tokens;
@@ -20,11 +20,13 @@ typedef struct problem {
 /* A token's inputs, or its results: y in `forward` and dx in `backward`. */
 typedef struct token_rows {
   double forward[LAYER_HIDDEN], backward[LAYER_HIDDEN];
+  double rounded[ROUNDED_LENGTH]; /* x as FP8 has it, where kinks need that */
 } token_rows;
 
 /* A unit's parameters, or their gradients. */
 typedef struct unit_slices {
   double weights[ROLES][LAYER_HIDDEN], biases[ROLES];
+  double rounded[DOWN][ROUNDED_LENGTH]; /* likewise gate and up */
 } unit_slices;
 
 typedef struct samples {
@@ -53,11 +55,29 @@ static samples choose_samples(int64_t size, int64_t partners) {
   return chosen;
 }
 
+static bool follows_rounding(void) {
+  return LAYER_FP8 && may_have_kinks();
+}
+
+/* E4M3 has four significant bits and a least step of 2^-9, and a row's largest value becomes 448.
+ * Ties are common, so the scaling is in fp32, as the layer's is. */
+static void round_row(double *rounded, const double *row) {
+  double largest = 0;
+  for (int64_t h = 0; h < ROUNDED_LENGTH; h++) largest = fmax(largest, fabs(row[h]));
+  const float scale = (float)largest / 448;
+  for (int64_t h = 0; h < ROUNDED_LENGTH; h++) {
+    const double code = (float)row[h] * (1 / scale);
+    const double step = ldexp(1, ilogb(fmax(fabs(code), 0x1p-6)) - 3);
+    rounded[h] = rint(code / step) * step * scale;
+  }
+}
+
 static void draw_token(const problem *inputs, int64_t token, token_rows *rows) {
   for (int64_t h = 0; h < HIDDEN; h++) {
     rows->forward[h] = value_at(&inputs->x, (token * HIDDEN) + h);
     rows->backward[h] = value_at(&inputs->dy, (token * HIDDEN) + h);
   }
+  if (follows_rounding()) round_row(rows->rounded, rows->forward);
 }
 
 static void draw_unit(const problem *inputs, int64_t unit, unit_slices *slices) {
@@ -69,6 +89,7 @@ static void draw_unit(const problem *inputs, int64_t unit, unit_slices *slices) 
     if (LAYER_BIAS && r != DOWN) {
       slices->biases[r] = value_at(&inputs->params[at.bias], at.bias_index);
     }
+    if (follows_rounding() && r != DOWN) round_row(slices->rounded[r], slices->weights[r]);
   }
 }
 
@@ -95,14 +116,22 @@ typedef struct meeting {
   bool near_kink;
 } meeting;
 
+static double project(const token_rows *token, const unit_slices *unit, role r, bool rounded) {
+  if (r == GATE && !LAYER_GATED) return 0;
+  return unit->biases[r] +
+         (rounded ? dot(token->rounded, unit->rounded[r]) : dot(token->forward, unit->weights[r]));
+}
+
 static meeting meet(const token_rows *token, const unit_slices *unit) {
-  const double gate =
-      LAYER_GATED ? dot(token->forward, unit->weights[GATE]) + unit->biases[GATE] : 0;
-  const double up = dot(token->forward, unit->weights[UP]) + unit->biases[UP];
+  const double gate = project(token, unit, GATE, false);
+  const double up = project(token, unit, UP, false);
   const double grad = LAYER_OUTPUT_SCALE * dot(token->backward, unit->weights[DOWN]);
-  const slopes here = slopes_at(gate, up);
+  const slopes here = follows_rounding()
+                          ? slopes_on_side(gate, up, project(token, unit, GATE, true),
+                                           project(token, unit, UP, true))
+                          : slopes_at(gate, up);
   return (meeting){{grad * here.by_gate, grad * here.by_up, LAYER_OUTPUT_SCALE * here.value},
-                   near_kink(gate, up, here)};
+                   !LAYER_FP8 && near_kink(gate, up, here)};
 }
 
 /* The sampled tokens, against a share of all units. */

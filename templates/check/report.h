@@ -4,8 +4,8 @@
 
 #include "check/transfer.h"
 
-/* Relative L2 error. In a 16-bit type the untiled layer's is about one ROUNDOFF. In FP8 each
- * rounded factor costs 0.027, and a result has passed through five or more. */
+/* Relative L2 error. In a 16-bit type the untiled layer's is about one ROUNDOFF. FP8's is about
+ * 0.065, from several factors that are each off by 0.027. */
 #if LAYER_FP8
 #define ERROR_LIMIT 0.12
 #else
@@ -50,6 +50,10 @@ static void print_samples(const reference *exact) {
   print_label("error");
   printf("against float64 on %" PRId64 " tokens and %" PRId64 " units; limit %.1e\n",
          exact->tokens.count, exact->units.count, ERROR_LIMIT);
+  if (follows_rounding()) {
+    print_label("");
+    printf("at a kink, float64 takes the side that FP8's rounding of x and the weights gives\n");
+  }
   if (left_out == 0) return;
   print_label("");
   printf("%" PRId64 " tokens near a kink are left out of the gradients\n", left_out);

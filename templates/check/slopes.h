@@ -70,15 +70,34 @@ static bool jumps_within(double gate, double up, slopes here, double gate_reach,
   const double bend = fabs(before.by_gate - (2 * here.by_gate) + after.by_gate) +
                       fabs(before.by_up - (2 * here.by_up) + after.by_up);
   const double size = 1 + fabs(here.value) + fabs(here.by_gate) + fabs(here.by_up);
-  const double reach = gate_reach + up_reach;
+  const double reach = fabs(gate_reach) + fabs(up_reach);
   return bend > size * ((100 * reach * reach) + 1e-7);
+}
+
+static bool may_have_kinks(void) {
+  return activation_is("relu") || activation_is("custom");
 }
 
 /* At a kink (relu, min, max, clamp) correct code may take the other side from float64. */
 static bool near_kink(double gate, double up, slopes here) {
-  if (!activation_is("relu") && !activation_is("custom")) return false;
+  if (!may_have_kinks()) return false;
   return jumps_within(gate, up, here, 0, rounding_reach(up)) ||
          (LAYER_GATED && jumps_within(gate, up, here, rounding_reach(gate), 0));
+}
+
+/* FP8 carries some unit of nearly every token across a kink, so no token can be left out for it.
+ * Instead the slopes are those of the side that the rounded gate and up are on. */
+static slopes slopes_on_side(double gate, double up, double rounded_gate, double rounded_up) {
+  slopes here = slopes_at(gate, up);
+  const double gate_reach = (rounded_gate - gate) / 2;
+  const double up_reach = (rounded_up - up) / 2;
+  const slopes middle = slopes_at(gate + gate_reach, up + up_reach);
+  if (jumps_within(gate + gate_reach, up + up_reach, middle, gate_reach, up_reach)) {
+    const slopes there = slopes_at(rounded_gate, rounded_up);
+    here.by_gate = there.by_gate;
+    here.by_up = there.by_up;
+  }
+  return here;
 }
 
 #endif
