@@ -49,17 +49,17 @@ struct SliceScales {
   uint32_t address;
 
   /* Four lanes fetch each vector. */
-  DEVICE void fetch(const Sources &from, int token, int unit) const {
+  DEVICE void fetch(bool exists, const Sources &from, int token, int unit) const {
     const int lane = ptx::lane();
     const int vector = lane / 4;
     const int col = LAYER_PAIRED ? 2 * unit : unit;
     const int first = vector > kValueCast ? token : (vector == kValueCast ? unit : col);
-    if (const float *entries = from.vectors[vector]) {
-      ptx::copy_16_bytes_async(address + (16 * lane), entries + first + (lane % 4 * 4));
-    }
-    if (LAYER_BIAS && lane < 2 * kSides) {
-      ptx::copy_16_bytes_async(address + kBiasOffset + (16 * lane),
-                               from.biases[lane / 2] + col + (lane % 2 * kChunk));
+    const float *entries = from.vectors[vector];
+    ptx::copy_16_bytes_async_if(exists && entries, address + (16 * lane),
+                                entries + first + (lane % 4 * 4));
+    if (LAYER_BIAS) {
+      ptx::copy_16_bytes_async_if(exists && lane < 2 * kSides, address + kBiasOffset + (16 * lane),
+                                  from.biases[lane / 2 % kSides] + col + (lane % 2 * kChunk));
     }
   }
 

@@ -17,16 +17,20 @@ constexpr int kCastThreads = 512, kCastWarps = kCastThreads / 32;
  * needs 64 rows to read whole cache lines, so it is a cluster of blocks to keep the card full. */
 template <bool kTransposed> struct Team {
   static constexpr int kBlocks = kTransposed ? 8 : 1, kRows = kTransposed ? 64 : kBand;
-  static constexpr int kRowsEach = kTransposed ? 2 : 1, kLanes = kRows / kRowsEach;
-  static constexpr int kGrainsAtOnce = kBlocks * kCastThreads / kLanes;
+  static constexpr int kRowsEach = kTransposed ? 2 : 1;
+  static constexpr int kLanesEach = 32 * kRowsEach / kRows; /* neighbours that share their rows */
+  static constexpr int kGrainsAtOnce = kBlocks * kCastWarps * kLanesEach;
 
   using PerRow = float[kRowsEach];
 
-  static DEVICE int own_row() { return static_cast<int>(threadIdx.x % kLanes * kRowsEach); }
+  static DEVICE int own_row() {
+    return static_cast<int>(threadIdx.x % 32 / kLanesEach * kRowsEach);
+  }
   static DEVICE int row() { return static_cast<int>(blockIdx.x / kBlocks * kRows) + own_row(); }
 
   static DEVICE int first_grain() {
-    return static_cast<int>(((blockIdx.x % kBlocks * kCastThreads) + threadIdx.x) / kLanes);
+    const unsigned warp = (blockIdx.x % kBlocks * kCastWarps) + (threadIdx.x / 32);
+    return static_cast<int>((warp * kLanesEach) + (threadIdx.x % kLanesEach));
   }
 
   /* Gives every thread its rows' totals, combined in a fixed order. */
@@ -35,10 +39,10 @@ template <bool kTransposed> struct Team {
     __shared__ float by_block[kRows];
 #pragma unroll
     for (int i = 0; i < kRowsEach; i++) {
-      for (int distance = kLanes; distance < 32; distance *= 2) {
+      for (int distance = 1; distance < kLanesEach; distance *= 2) {
         mine[i] = combine(mine[i], __shfl_xor_sync(~0U, mine[i], distance));
       }
-      if (threadIdx.x % 32 < kLanes) by_warp[threadIdx.x / 32][own_row() + i] = mine[i];
+      if (threadIdx.x % kLanesEach == 0) by_warp[threadIdx.x / 32][own_row() + i] = mine[i];
     }
     __syncthreads();
     if (threadIdx.x < kRows) {

@@ -12,16 +12,23 @@ namespace {
 
 constexpr int kGrain = TILEMLP_FP8_GRAIN, kBand = TILEMLP_FP8_BAND;
 
+/* Item `index` of the piece in band `band` and grain `grain` of a matrix, where a piece has kCount
+ * items. Pieces are counted in 32 bits, which keeps an address to a few instructions. */
+template <class T, int kCount>
+DEVICE T *in_piece(const tilemlp_matrix &m, uint32_t band, uint32_t grain, uint32_t index) {
+  const uint32_t piece = (band * (static_cast<uint32_t>(m.stride) / kGrain)) + grain;
+  return static_cast<T *>(m.data) + index + (uint64_t{piece} * kCount);
+}
+
 /* The 16 codes of one row, from a column that is a whole grain. */
-DEVICE uint4 *codes_at(const tilemlp_matrix &copy, int row, int col) {
-  const int within = row % kBand;
-  return reinterpret_cast<uint4 *>(at<char>(copy, row - within, int64_t{col} * kBand)) + within;
+DEVICE uint4 *codes_at(const tilemlp_matrix &copy, uint32_t row, uint32_t col) {
+  return in_piece<uint4, kBand>(copy, row / kBand, col / kGrain, row % kBand);
 }
 
 /* A fragment is one thread's share of 16 tokens by 16 columns in bf16, two groups of 8 columns. In
  * memory the warp's fragments follow each other. */
-DEVICE uint4 *fragment_at(const tilemlp_matrix &sums, int token, int col) {
-  return reinterpret_cast<uint4 *>(at<uint16_t>(sums, token, int64_t{col} * kGrain)) + ptx::lane();
+DEVICE uint4 *fragment_at(const tilemlp_matrix &sums, uint32_t token, uint32_t col) {
+  return in_piece<uint4, 32>(sums, token / kGrain, col / kGrain, ptx::lane());
 }
 
 template <int kCount> DEVICE uint4 round_fragment(const float (&sums)[kCount], int index) {
@@ -63,19 +70,17 @@ struct Quad {
 };
 
 /* Stores the encoded quads of a warp's 16 tokens by 16 columns in whichever copies are wanted. */
-DEVICE void store_pieces(const tilemlp_matrix &by_tokens, const tilemlp_matrix &turned, int token,
-                         int col, uint32_t left, uint32_t right) {
-  const auto store = [](const tilemlp_matrix &copy, int row, int depth, uint32_t codes) {
-    reinterpret_cast<uint32_t *>(at<char>(copy, row, int64_t{depth} * kBand))[ptx::lane()] = codes;
+DEVICE void store_pieces(const tilemlp_matrix &by_tokens, const tilemlp_matrix &turned,
+                         uint32_t token, uint32_t col, uint32_t left, uint32_t right) {
+  const int lane = ptx::lane();
+  const auto store = [&](const tilemlp_matrix &copy, uint32_t row, uint32_t depth, uint2 codes) {
+    uint32_t *upper = in_piece<uint32_t, 32>(copy, row / kBand, depth / kGrain, lane);
+    ptx::store_if(copy.data, upper, codes.x);
+    ptx::store_if(copy.data, upper + (copy.stride * kBand / sizeof *upper), codes.y);
   };
-  if (by_tokens.data) {
-    store(by_tokens, token, col, __byte_perm(left, right, 0x6240));
-    store(by_tokens, token + kBand, col, __byte_perm(left, right, 0x7351));
-  }
-  if (turned.data) {
-    store(turned, col, token, ptx::transpose(left));
-    store(turned, col + kBand, token, ptx::transpose(right));
-  }
+  store(by_tokens, token, col,
+        {__byte_perm(left, right, 0x6240), __byte_perm(left, right, 0x7351)});
+  store(turned, col, token, {ptx::transpose(left), ptx::transpose(right)});
 }
 
 } // namespace

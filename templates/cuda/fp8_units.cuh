@@ -85,7 +85,10 @@ template <Stage kStage> struct UnitsJob {
   /* What a slice needs from memory waits in the warp's scratch, since there are no registers left
    * for it: its scales, then the fragments that this kernel does not multiply. */
   struct Epilogue {
-    static constexpr int kSlices = Multiplied::kSlices, kUnroll = kSlices, kAhead = 2;
+    static constexpr int kSlices = Multiplied::kSlices, kAhead = 2;
+
+    /* Sixteen copies of the activation would overflow the instruction cache. */
+    static constexpr int kUnroll = kStage == Stage::kBackproject ? kSlices : 8;
     static constexpr int kSlotBytes = kWarpScratchBytes / kAhead;
     static_assert(SliceScales::kBytes + (kSides * kPatchBytes) <= kSlotBytes);
 
@@ -112,16 +115,15 @@ template <Stage kStage> struct UnitsJob {
       const Place there = place(slice);
       const SliceScales to = slot(consumer, slice);
       __syncwarp();
-      if (there.inside(job.out.rows, job.out.units)) {
-        to.fetch(job.sources, there.row, there.col);
-        if (kStage == Stage::kRecomputedGrad) {
-          ptx::copy_16_bytes_async(inbox(to, 0),
-                                   fragment_at(job.out.value_grad, there.row, there.col));
-        }
+      const bool exists = there.inside(job.out.rows, job.out.units);
+      to.fetch(exists, job.sources, there.row, there.col);
+      if (kStage == Stage::kRecomputedGrad) {
+        ptx::copy_16_bytes_async_if(exists, inbox(to, 0),
+                                    fragment_at(job.out.value_grad, there.row, there.col));
+      }
 #pragma unroll
-        for (int side = 0; side < (kStage == Stage::kKeptGrad ? kSides : 0); side++) {
-          ptx::copy_16_bytes_async(inbox(to, side), job.kept_at(side, there));
-        }
+      for (int side = 0; side < (kStage == Stage::kKeptGrad ? kSides : 0); side++) {
+        ptx::copy_16_bytes_async_if(exists, inbox(to, side), job.kept_at(side, there));
       }
       ptx::commit_copies();
     }
@@ -138,7 +140,9 @@ template <Stage kStage> struct UnitsJob {
 #pragma unroll
       for (int side = 0; side < kSides; side++) {
         if (kStage == Stage::kKeptGrad) pre[side] = ptx::load_shared(inbox(scales, side));
-        if (kStage == Stage::kActivate && job.out.pre[0].data) *job.kept_at(side, here) = pre[side];
+        if (kStage == Stage::kActivate) {
+          ptx::store_if(job.out.pre[0].data, job.kept_at(side, here), pre[side]);
+        }
       }
       const Codes codes =
           kDerives ? Codes::activate_grad(pre, value_grad, scales) : Codes::activate(pre, scales);
@@ -152,8 +156,9 @@ template <Stage kStage> struct UnitsJob {
       uint4 value_grad{};
       factor.take(kProjects ? pre : &value_grad);
       const Place here = place(slice);
-      if (here.inside(job.out.rows, job.out.units))
+      if (here.inside(job.out.rows, job.out.units)) {
         store(slot(consumer, slice), here, pre, value_grad);
+      }
       fetch(consumer, slice + kAhead);
     }
   };

@@ -150,6 +150,35 @@ DEVICE void copy_16_bytes_async(uint32_t to, const void *from) {
                : "memory");
 }
 
+/* These three are predicated, so that the arithmetic around them is scheduled as one block. */
+DEVICE void copy_16_bytes_async_if(bool copies, uint32_t to, const void *from) {
+  asm volatile("{\n"
+               ".reg .pred copies;\n"
+               "setp.ne.u32 copies, %2, 0;\n"
+               "@copies cp.async.cg.shared.global.L2::256B [%0], [%1], 16;\n"
+               "}" ::"r"(to),
+               "l"(from), "r"(uint32_t{copies})
+               : "memory");
+}
+
+DEVICE void store_if(bool stores, uint32_t *to, uint32_t value) {
+  asm volatile("{\n"
+               ".reg .pred stores;\n"
+               "setp.ne.u32 stores, %2, 0;\n"
+               "@stores st.global.b32 [%0], %1;\n"
+               "}" ::"l"(to),
+               "r"(value), "r"(uint32_t{stores}));
+}
+
+DEVICE void store_if(bool stores, uint4 *to, uint4 value) {
+  asm volatile("{\n"
+               ".reg .pred stores;\n"
+               "setp.ne.u32 stores, %5, 0;\n"
+               "@stores st.global.v4.b32 [%0], {%1, %2, %3, %4};\n"
+               "}" ::"l"(to),
+               "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(uint32_t{stores}));
+}
+
 DEVICE void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
