@@ -86,6 +86,32 @@ function explain.program(program)
   return table.concat(lines, "\n") .. "\n"
 end
 
+--- A factor has one FP8 copy for each axis that a product sums it over, as in runtime/copies.c.
+---@param program tilemlp.Program
+---@return string
+function explain.copies(program)
+  local views, depths, lines =
+    {}, {}, { "FP8 copies (E4M3), one for each axis that is summed over" }
+  for _, view in ipairs(program.views) do
+    views[view.name], depths[view.name] = view, {}
+  end
+  for _, step in ipairs(program.steps) do
+    local kept = { views[step.out].rows, views[step.out].cols }
+    for _, term in ipairs(step.terms) do
+      for side, name in ipairs(term[2] and term or {}) do
+        local view = views[name]
+        depths[name][view.rows == kept[side] and view.cols or view.rows] = true
+      end
+    end
+  end
+  for _, view in ipairs(program.views) do
+    local axes = table.concat(text.sorted_keys(depths[view.name]), ", ")
+    local when = view.source == "weight" and "whole, once per call" or "per tile"
+    lines[#lines + 1] = axes ~= "" and ("  %-18s%-18s%s"):format(view.name, axes, when) or nil
+  end
+  return table.concat(lines, "\n") .. "\n"
+end
+
 ---@param spec tilemlp.Spec
 ---@return string
 function explain.kernel(spec)

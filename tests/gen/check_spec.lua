@@ -18,6 +18,20 @@ describe("the self-check", function()
     assert.falsy(scratch:succeeds(RUN .. " --set dtype=fp32"):find("NOT CHECKED"))
   end)
 
+  it("passes FP8 across kinks, and fails it on a wrong scale", function()
+    local keys = 'hidden = 64, intermediate = 128, activation = "relu", compute = "fp8"'
+    scratch:write("mlp.lua", support.spec(keys))
+    local report = scratch:succeeds(RUN .. " --tokens 100 -o b")
+    support.contains(report, "bf16 with FP8 products", "limit 1.2e-01", "at a kink")
+    scratch:fails("b/build/check --path library", "computes in FP8, which has no library path")
+
+    scratch:succeeds("sed -i 's/cast_for(dy_norm)/cast_for(1.2F * dy_norm)/' b/fp8/recipe.h")
+    scratch:succeeds("make -C b CFLAGS=-O0 build/check")
+    report = scratch:fails("b/build/check --tokens 100", "the results are wrong")
+    assert.truthy(report:find("dx +%S+  WRONG"), report)
+    assert.falsy(report:find(" y +%S+  WRONG"), report)
+  end)
+
   it("blames the formula where float64 has no value for it either", function()
     scratch:write("mlp.lua", support.spec("activation = function(x) return log(x) end"))
     assert.falsy(scratch:fails(RUN, "even in float64, the formula is not finite"):find("WRONG"))

@@ -40,6 +40,27 @@ describe("tilemlp generate", function()
     scratch:succeeds("cd moved; " .. command .. " && " .. command .. " --check")
   end)
 
+  it("gives the FP8 files and remarks to an FP8 bundle alone", function()
+    for target, extension in pairs({ cpu = "h", cuda = "cuh" }) do
+      local generate = "tilemlp generate mlp.lua -o b --target " .. target
+      scratch:succeeds(generate .. " --set compute=fp8 --set intermediate=32")
+      scratch:succeeds(("ls b/fp8/recipe.h b/%s/fp8_cast.%s"):format(target, extension))
+      support.contains(scratch:read("b/mlp.h"), "products are in FP8")
+      support.contains(scratch:read("b/README.md"), "products are in FP8")
+      scratch:succeeds(generate)
+      assert.equal("", scratch:succeeds("find b -type f -name 'fp8_*' -o -name recipe.h"))
+      assert.falsy((scratch:read("b/mlp.h") .. scratch:read("b/README.md")):find("FP8"))
+    end
+  end)
+
+  it("explains which FP8 copies there are", function()
+    local text = scratch:succeeds("tilemlp explain llama3_8b_fp8"):gsub("  +", "|")
+    support.contains(text, "|x|hidden, tokens|per tile\n", "|value|tokens, units|per tile\n")
+    support.contains(text, "|down_weight|hidden, units|whole, once per call\n")
+    assert.falsy(text:match("FP8 copies.*"):find("value_grad"))
+    assert.falsy(scratch:succeeds("tilemlp explain llama3_8b"):find("FP8"))
+  end)
+
   it("--check names what is stale, and writes nothing", function()
     scratch:succeeds("tilemlp generate mlp.lua -o b --check; rm b/mlp.h; echo >> b/Makefile")
     local before = snapshot()
@@ -102,7 +123,9 @@ describe("tilemlp generate", function()
       return pending("skipped: clang-format-22 is not installed")
     end
     local style = support.quote("--style=file:" .. support.root .. "/.clang-format")
-    for _, name in ipairs({ "gemma2_2b", "gpt_oss_20b", "falcon_h1_0_5b", "gpt2", "phi3_mini" }) do
+    local names =
+      { "gemma2_2b", "gpt_oss_20b", "falcon_h1_0_5b", "gpt2", "phi3_mini", "llama3_8b_fp8" }
+    for _, name in ipairs(names) do
       scratch:succeeds("tilemlp generate --target cpu -o " .. name .. " " .. name)
       local files = name .. "/" .. name .. ".h " .. name .. "/*_*.h " .. name .. "/*_program.c"
       scratch:succeeds("clang-format-22 --dry-run --Werror " .. style .. " " .. files)

@@ -73,6 +73,10 @@ describe("a program", function()
     for _, other in ipairs(others) do
       assert.not_equal(plain, fingerprint(other))
     end
+    assert.equal("UINT64_C(0x37bbf21664785d0b),", plain) -- callers may have stored it
+    assert.equal(plain, fingerprint('compute = "dtype", sharding = "fsdp", gather = "fp8"'))
+    local wider = "intermediate = 32"
+    assert.not_equal(fingerprint(wider), fingerprint(wider .. ', compute = "fp8"'))
   end)
 end)
 

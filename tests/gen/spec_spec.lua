@@ -33,6 +33,8 @@ describe("a spec of format 1", function()
       tile = "auto",
       keep = "none",
       sharding = "none",
+      compute = "dtype",
+      gather = "dtype",
     }, spec)
   end)
 
@@ -136,7 +138,11 @@ describe("a bad spec", function()
     { 'layout = "stacked", ties = { down = "up" }', "a tie needs layout" },
     { 'ties = { gate = "up" }, gated = false', "no gate to tie" },
     { "output_scale = 1e39", "fits in fp32" },
-    { 'compute = "fp8"', "no FP8" },
+    { 'compute = "fp8"', "multiples of 16, but intermediate is 24" },
+    { 'compute = "fp8", hidden = 8, intermediate = 32', "multiples of 16, but hidden is 8" },
+    { 'compute = "fp8", intermediate = 32, dtype = "fp32"', 'needs dtype = "bf16" or "fp16"' },
+    { 'compute = "pf8"', 'did you mean "fp8"?' },
+    { 'gather = "fp8", sharding = "ddp"', 'only sharding = "fsdp" gathers' },
     { "activation = function(g, u) return g * u end, gated = false", "needs a gate" },
     { "activation = function(g) return g > 0 and g or 0 end", "use min, max, clamp or relu" },
     { "activation = function(g) return sigmod(g) end", "did you mean sigmoid?" },

@@ -105,6 +105,9 @@ function commands.explain(arguments)
   local program = tilemlp.program(spec)
   if not arguments.json then
     io.write(write_spec(spec), "\n", explain.kernel(spec), "\n", explain.program(program))
+    if spec.compute == "fp8" then
+      io.write("\n", explain.copies(program))
+    end
     return
   end
   spec.kernel = kernel.choose(spec)

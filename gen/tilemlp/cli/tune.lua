@@ -43,7 +43,8 @@ local function build_trials(spec, path, arguments)
   local trials, makes = {}, {}
   for i, choice in ipairs(kernel.candidates(spec)) do
     local bundle = ("%s/band%d-width%d"):format(path, choice.band, choice.width)
-    local variant = setmetatable({ kernel = choice, sharding = "none" }, { __index = spec })
+    local changes = { kernel = choice, sharding = "none", gather = "dtype" }
+    local variant = setmetatable(changes, { __index = spec })
     build.write(build.changes(variant, "cuda", bundle, arguments), bundle, arguments)
     trials[i] = { band = choice.band, width = choice.width, path = bundle }
     makes[i] = build.make_command(bundle, "CUDA_ARCH=90a", "build/check")

@@ -208,6 +208,7 @@ return function(spec, program)
     packing = PACKINGS[spec.layout] or "",
     tied = #program.ties > 0,
     fp8 = spec.compute == "fp8",
+    without_hopper = spec.compute == "fp8" and "refuses to run" or "runs on cuBLAS",
     scaled = spec.output_scale ~= 1,
     spec = write_spec(spec):sub(1, -2),
     fingerprint = fingerprint(spec, program),
