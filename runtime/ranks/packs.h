@@ -21,7 +21,8 @@ typedef struct tilemlp_bytes {
 } tilemlp_bytes;
 
 /* Loops over a pack have a fixed length, so that on a GPU it stays in registers. */
-#define TILEMLP_EACH_LANE(i) for (int i = 0; (i) < TILEMLP_PACK; (i)++)
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares i
+#define TILEMLP_EACH_LANE(i) for (int i = 0; i < TILEMLP_PACK; i++)
 
 /* Every buffer starts on 16 bytes. */
 TILEMLP_INLINE bool tilemlp_is_whole_pack(int64_t index, int64_t lanes) {

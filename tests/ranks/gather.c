@@ -244,9 +244,9 @@ static void expect_order(tilemlp_gather format, backend which, int64_t keep, boo
   for (int i = 0; i < everyone.recorded_count; i++) {
     const tilemlp_collective *sent = &everyone.recorded[i];
     while (*next == ' ') next++;
-    const int64_t bytes = *next == 'M'   ? everyone.recorded[0].count
-                          : *next == 'A' ? 9 * 4
-                                         : message_bytes(&m->tensors[*next == 'D' ? 2 : 0], how);
+    int64_t bytes = message_bytes(&m->tensors[*next == 'D' ? 2 : 0], how);
+    if (*next == 'M') bytes = everyone.recorded[0].count;
+    if (*next == 'A') bytes = m->tensor_count * (int64_t)sizeof(float);
     const bool gathers = sent->kind == TILEMLP_ALL_GATHER;
     if (!*next || (*next == 'S' ? sent->dtype != TILEMLP_FP32 : !gathers || sent->count != bytes)) {
       complain("rank %d: collective %d is not the first of \"%s\"", everyone.rank, i, next);
