@@ -49,7 +49,8 @@ TILEMLP_INLINE float cast_for(float scale) {
 /* Sample `index` of five: an activation is largest at the range's ends, or has a bump near 0 or 1.
  */
 TILEMLP_INLINE float sample(int index, float range) {
-  const float size = index < 2 ? range : (index < 4 ? fminf(range, 1.0F) : 0.0F);
+  if (index == 4) return 0.0F;
+  const float size = index < 2 ? range : fminf(range, 1.0F);
   return index % 2 ? -size : size;
 }
 
