@@ -53,7 +53,8 @@ struct SliceScales {
     const int lane = ptx::lane();
     const int vector = lane / 4;
     const int col = LAYER_PAIRED ? 2 * unit : unit;
-    const int first = vector > kValueCast ? token : (vector == kValueCast ? unit : col);
+    const int along_units = vector == kValueCast ? unit : col;
+    const int first = vector > kValueCast ? token : along_units;
     const float *entries = from.vectors[vector];
     ptx::copy_16_bytes_async_if(exists && entries, address + (16 * lane),
                                 entries + first + (lane % 4 * 4));
@@ -192,7 +193,7 @@ struct Codes {
   /* Tokens in the padding are summed over too, so they must be zero whatever the activation. */
   DEVICE void store(const tilemlp_pointwise &out, int token, int unit, bool backward) const {
     const int left = static_cast<int>(out.rows) - token - (ptx::lane() / 4);
-    const uint32_t real = left > kBand ? ~0U : (left > 0 ? 0x00ff00ffU : 0);
+    const uint32_t real = (left > 0 ? 0x00ff00ffU : 0) | (left > kBand ? 0xff00ff00U : 0);
     store_pieces(out.value, out.turned_value, token, unit, value[0] & real, value[1] & real);
 #pragma unroll
     for (int side = 0; side < (backward ? kSides : 0); side++) {

@@ -26,8 +26,11 @@ constexpr int kStages = 4, kStageBytes = (kLeftBoxes + (kItemCols / kBox)) * kBo
 constexpr int kWarpScratchBytes = 4096;
 constexpr int kScratchOffset = kStages * kStageBytes;
 constexpr int kBiasOffset = kScratchOffset + (kConsumerWarps * kWarpScratchBytes);
-constexpr int kBiasBytes = kItemCols * 2; /* twice: this item's and the next one's */
-constexpr int kMailOffset = kBiasOffset + (2 * kBiasBytes);
+
+/* An item's biases, or in FP8 its columns' scales. Twice: this item's and the next one's. */
+constexpr int kBiasBytes = kItemCols * (LAYER_FP8 ? 4 : 2);
+constexpr int kRowScalesOffset = kBiasOffset + (2 * kBiasBytes);
+constexpr int kMailOffset = kRowScalesOffset + (LAYER_FP8 ? 4 * kItemRows : 0);
 constexpr int kMailBarrierOffset = kMailOffset + 16;
 constexpr int kFullOffset = kMailBarrierOffset + 8;
 constexpr int kEmptyOffset = kFullOffset + (8 * kStages);

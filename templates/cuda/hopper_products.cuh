@@ -3,39 +3,14 @@
 
 #include "hopper_sum.cuh"
 
+#if LAYER_FP8
+#include "fp8_sum.cuh"
+#endif
+
 namespace {
 
 /* The width of the items of a result that is `hidden` wide. */
 constexpr int kHiddenCols = LAYER_KERNEL_WIDTH;
-
-/* FP8 tensor cores cut their running sum to 14 bits, so a deep sum is made in runs of at most this
- * many steps, which are added up outside them. */
-constexpr int kRunSteps = 32;
-
-struct NoEpilogue {
-  static constexpr int kSlices = 0, kUnroll = 1;
-  DEVICE void prepare_slice(int /*slice*/) const {}
-  DEVICE void run_slice(const Consumer & /*consumer*/, int /*slice*/) const {}
-};
-
-/* The item before has left the epilogue by the end of the first run, so the total waits there. The
- * warpgroups end their runs at different steps, so that one of them keeps the tensor cores busy. */
-template <int kCount>
-DEVICE void multiply_in_runs(Consumer &consumer, float (&sums)[kCount], int steps,
-                             SumEpilogue &epilogue) {
-  const int stagger = consumer.warp < kConsumerWarps / 2 ? 3 : 0;
-  const int first = steps <= kRunSteps ? steps : kRunSteps - stagger;
-  consumer.multiply<true, true>(sums, first, epilogue);
-#pragma unroll 1
-  for (int left = steps - first; left > 0;) {
-    const int run = left <= kRunSteps + stagger ? left : kRunSteps;
-    NoEpilogue none;
-    epilogue.hold(consumer, sums);
-    consumer.multiply<true, true>(sums, run, none);
-    epilogue.add_held(consumer, sums);
-    left -= run;
-  }
-}
 
 template <bool kLeft, bool kRight, int kWidth> struct Kind {
   static constexpr bool kLeftKMajor = kLeft, kRightKMajor = kRight;
@@ -100,19 +75,26 @@ struct Products {
   DEVICE void consume(Consumer &consumer, Mailbox &mailbox) const {
     ptx::wait_for_previous_grid();
     SumEpilogue epilogue;
+#if LAYER_FP8
+    ItemScales scales;
+#endif
     while (const Item item = mailbox.receive()) {
       const int steps = operands[item.product].terms * operands[item.product].term_steps;
+      const Destination &to = destinations[item.product];
+      const Corner corner = Corner::of(consumer, item);
       with_kind(item, [&](auto kind) {
         using K = decltype(kind);
         Accumulators<K::kCols> sums;
-        if constexpr (LAYER_FP8) {
-          multiply_in_runs(consumer, sums, steps, epilogue);
-        } else {
-          consumer.multiply<K::kLeftKMajor, K::kRightKMajor>(sums, steps, epilogue);
-        }
-        epilogue.aim(destinations[item.product], Corner::of(consumer, item));
+#if LAYER_FP8
+        scales.fetch(consumer, to, corner);
+        multiply_in_runs(consumer, sums, steps, epilogue);
+        scales.apply(consumer, sums);
+#else
+        consumer.multiply<K::kLeftKMajor, K::kRightKMajor>(sums, steps, epilogue);
+#endif
         epilogue.hold(consumer, sums);
       });
+      epilogue.to = Cursor::of(to, corner);
     }
     epilogue.prepare_drain();
     consumer.drain(epilogue);

@@ -222,10 +222,6 @@ DEVICE uint4 load_shared(uint32_t from) {
   return value;
 }
 
-DEVICE void store_shared(uint32_t to, float value) {
-  asm volatile("st.shared.f32 [%0], %1;" ::"r"(to), "f"(value) : "memory");
-}
-
 DEVICE void store_matrices(uint32_t row_address, uint4 fragments) {
   asm volatile(
       "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),

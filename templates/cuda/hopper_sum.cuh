@@ -16,42 +16,6 @@ struct Destination {
   const float *row_scales, *col_scales; /* FP8 only */
 };
 
-/* The scales of a warp's rows of an item in FP8. Registers are short, so each lane has those of one
- * row and of one column of the patch. */
-struct SumScales {
-  float of_row = 0, of_col = 0;
-  const float *cols = nullptr;
-
-  static DEVICE SumScales of(const Destination &to, const Corner &corner) {
-    if (!LAYER_FP8) return {};
-    const int row = corner.row + (ptx::lane() % kWarpRows);
-    return {row < to.sum.out.rows ? to.row_scales[row] : 0.0F, 0.0F, to.col_scales + corner.col};
-  }
-
-  DEVICE void prepare(int patch) {
-    const int lane = ptx::lane();
-    of_col = cols[(patch / 2 * kPatchCols) + (lane % 4 * kChunk) + (lane / 4)];
-  }
-
-  /* The whole warp must call this, with a patch of scratch to pass the columns' scales through. */
-  DEVICE void apply(uint32_t scratch, int patch, float (&values)[kChunk]) const {
-    const int lane = ptx::lane();
-    const float row_scale = __shfl_sync(~0U, of_row, (patch % 2 * kPatchRows) + (lane / 4));
-    const uint32_t chunk = scratch + (lane % 4 * kChunk * 4);
-    __syncwarp();
-    ptx::store_shared(chunk + (lane / 4 * 4), of_col);
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kChunk; i += 4) {
-      const auto four = bit_cast<Chunk>(ptx::load_shared(chunk + (4 * i)));
-#pragma unroll
-      for (int j = 0; j < 4; j++) {
-        values[i + j] = values[i + j] * row_scale * __uint_as_float(four.words[j]);
-      }
-    }
-  }
-};
-
 /* One thread's chunks of an item in a Destination, worked out once so that slices stay short. */
 struct Cursor {
   enum : uint32_t {
@@ -59,8 +23,7 @@ struct Cursor {
     kAdd = 1U << 17,
     kReadCarry = 1U << 18,
     kWriteCarry = 1U << 19,
-    kBias = 1U << 20,
-    kFirstCols = 1U << 21 /* and a bit for each further 32 columns, whatever the row */
+    kBias = 1U << 20
   };
 
   uint32_t bits = 0; /* those above, and bit i if patch i is inside the result */
@@ -82,23 +45,18 @@ struct Cursor {
                            (sum.read_carry ? kReadCarry : 0) | (sum.write_carry ? kWriteCarry : 0);
     void *aside = sum.carry + (first.row * sum.carry_stride) + first.col;
     if (LAYER_BIAS && to.bias) aside = const_cast<Element *>(to.bias) + first.col;
-    const uint32_t cols =
-        LAYER_FP8 ? (kFirstCols << ceil_div(cols_left, kPatchCols)) - kFirstCols : 0;
-    return {(by_row & by_col) | flags | cols,
+    return {(by_row & by_col) | flags,
             static_cast<char *>(sum.out.data) + (((first.row * sum.out.stride) + first.col) * size),
             static_cast<char *>(aside), static_cast<uint32_t>(kPatchRows * sum.out.stride * size),
             static_cast<uint32_t>(kPatchRows * sum.carry_stride)};
   }
 
   DEVICE bool has(uint32_t bit) const { return bits & bit; }
-  DEVICE bool has_cols(int patch) const { return has(kFirstCols << (patch / 2)); }
   DEVICE bool has_bias() const { return LAYER_BIAS && has(kBias); }
   DEVICE bool adds_to_16_bits() const { return (bits & (kAdd | kFp32)) == kAdd; }
 
-  /* Offsets are added up in 32 bits, or the compiler would keep a pointer for each row. */
   template <class T> DEVICE T *out_at(unsigned patch) const {
-    constexpr uint32_t kAcross = kPatchCols * sizeof(T);
-    return reinterpret_cast<T *>(out + ((patch % 2 * out_down) + (patch / 2 * kAcross)));
+    return reinterpret_cast<T *>(out + (patch % 2 * out_down)) + (patch / 2 * kPatchCols);
   }
 
   DEVICE const Element *bias_at(unsigned patch) const {
@@ -106,7 +64,7 @@ struct Cursor {
   }
 
   DEVICE uint2 *carry_at(unsigned patch) const {
-    return reinterpret_cast<uint2 *>(aside + ((patch % 2 * carry_down) + (patch / 2 * kPatchCols)));
+    return reinterpret_cast<uint2 *>(aside + (patch % 2 * carry_down) + (patch / 2 * kPatchCols));
   }
 };
 
@@ -115,7 +73,6 @@ struct SumEpilogue {
   static_assert(kSlices / 2 * kPatchBytes <= kWarpScratchBytes);
 
   Cursor to{};
-  SumScales scales{};
   Held<kSlices> held{};
   Chunk next_bytes{}; /* of an upper patch and the one below it */
 
@@ -129,11 +86,6 @@ struct SumEpilogue {
   static DEVICE float join(uint32_t top_halves, uint32_t bytes, int lower, int which) {
     const uint32_t pick = (which ? 0x3200 : 0x1000) + (0x11 * (4 + (2 * lower) + which));
     return __uint_as_float(__byte_perm(top_halves, bytes, pick));
-  }
-
-  DEVICE void aim(const Destination &destination, const Corner &corner) {
-    to = Cursor::of(destination, corner);
-    scales = SumScales::of(destination, corner);
   }
 
   template <int kCount> DEVICE void hold(const Consumer &consumer, const float (&sums)[kCount]) {
@@ -173,7 +125,6 @@ struct SumEpilogue {
   DEVICE void prepare_slice(int slice) {
     start = Chunk{};
     start_carry = make_uint2(0, 0);
-    if (LAYER_FP8 && slice % 2 == 0 && to.has_cols(slice)) scales.prepare(slice);
     if (!to.has(1U << slice)) return;
     if (to.has_bias()) start = load_chunk(to.bias_at(slice));
     if (to.adds_to_16_bits()) start = load_chunk(to.out_at<Element>(slice));
@@ -234,15 +185,12 @@ struct SumEpilogue {
     const uint32_t scratch = consumer.scratch() + (slice / 2 * kPatchBytes);
     if (!lower) next_bytes = bit_cast<Chunk>(read_swapped(scratch)); /* which frees that scratch */
     const Chunk top_halves = to_chunk(scratch, held.take());
+    if (!to.has(1U << slice)) return;
+
     float values[kChunk];
 #pragma unroll
     for (int i = 0; i < kChunk; i++) {
       values[i] = join(top_halves.words[i / 2], next_bytes.words[i / 2], lower, i % 2);
-    }
-    if (LAYER_FP8) scales.apply(scratch, slice, values);
-    if (!to.has(1U << slice)) return;
-#pragma unroll
-    for (int i = 0; i < kChunk; i++) {
       if (to.has_bias()) values[i] += float{LAYER_OUTPUT_SCALE} * start[i];
     }
     if (to.has(Cursor::kFp32)) {
