@@ -1,4 +1,4 @@
-/* The inputs that break an FP8 recipe: zeros, outliers, sudden jumps, NaN and infinity. */
+/* The inputs that break an FP8 recipe: zeros, outliers, sudden jumps, NaN, infinity and long sums. */
 #include "support/compare.h"
 #include "support/device.h"
 #include "support/numbers.h"
@@ -160,12 +160,35 @@ static void nan_and_infinity_reach_the_results(void **state) {
   problem_free(&p);
 }
 
+/* Left to themselves, Hopper's FP8 tensor cores would lose a quarter of such a weight gradient. */
+static void a_long_sum_of_like_signs(void **state) {
+  (void)state;
+  const variant *layer = fp8_layer();
+  if (layer->hidden > 100) skip_because("a tile of 32,768 tokens is left to the narrowest layer");
+  problem p = problem_draw(layer, 32768, 0, 37);
+  for (int slot = SLOT_X; slot <= SLOT_Y; ++slot) {
+    for (int64_t i = 0; i < slot_count(&p, slot); ++i) {
+      store_element(p.inputs[slot], layer->dtype, i, 1 + random_value((uint64_t)slot, i));
+    }
+  }
+  problem_solve(&p);
+  scenario s = fp32_scenario(&p);
+  s.options.tile.value = 1;
+  trial t = trial_step(&p, s);
+  bool accurate[SLOTS];
+  for (int slot = 0; slot < SLOTS; ++slot) accurate[slot] = true;
+  judge(&t, "a mean of 1 in dy and", INPUT_X, accurate);
+  trial_close(&t);
+  problem_free(&p);
+}
+
 int test_extremes(void) {
   const struct CMUnitTest tests[] = {
       TEST(an_input_of_zeros),
       TEST(one_huge_outlier),
       TEST(a_thousandfold_jump_between_steps),
       TEST(nan_and_infinity_reach_the_results),
+      TEST(a_long_sum_of_like_signs),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }
