@@ -7,15 +7,14 @@
 
 /* The scales are `largest`, the vectors along hidden, those along units, and those along tokens. */
 static float *hidden_vector(const tilemlp_call *call, int index) {
-  float *first = (float *)(void *)(call->body + call->layout->scales_offset);
-  return first + TILEMLP_FP8_GRAIN + (index * call->plan->context->layer->hidden);
+  void *first = call->body + call->layout->scales_offset;
+  return (float *)first + TILEMLP_FP8_GRAIN + (index * call->plan->context->layer->hidden);
 }
 
 /* The projection that a weight belongs to, or -1. */
 static int projection_of(const tilemlp_context *context, const tilemlp_view *weight) {
-  int index = context->projections - 1;
-  while (index >= 0 && context->project[index]->terms[0][1] != weight) index--;
-  return index;
+  if (context->project[0]->terms[0][1] == weight) return 0;
+  return context->projections > 1 && context->project[1]->terms[0][1] == weight ? 1 : -1;
 }
 
 static int tied_down(const tilemlp_context *context) {
@@ -117,15 +116,16 @@ static tilemlp_matrix kept_sums(const tilemlp_call *call, const tilemlp_tile *ti
 tilemlp_pointwise tilemlp_resolve_fp8_pointwise(const tilemlp_call *call,
                                                 const tilemlp_tile *tile) {
   const tilemlp_context *context = call->plan->context;
-  tilemlp_pointwise pointwise = {.rows = tile->rows,
-                                 .units = tile->units,
-                                 .value_grad = {.data = (uint16_t *)(void *)call->body +
-                                                        (tile->buffer_row * call->buffer_units),
-                                                .rows = tile->rows,
-                                                .cols = tile->units,
-                                                .stride = call->buffer_units},
-                                 .token_scales = scales_along(call, tile, TILEMLP_AXIS_TOKENS),
-                                 .unit_scales = scales_along(call, tile, TILEMLP_AXIS_UNITS)};
+  tilemlp_pointwise pointwise = {
+      .rows = tile->rows,
+      .units = tile->units,
+      .value_grad = {.data = call->body + (tile->buffer_row *
+                                           tilemlp_value_row_bytes(context, call->buffer_units)),
+                     .rows = tile->rows,
+                     .cols = tile->units,
+                     .stride = call->buffer_units},
+      .token_scales = scales_along(call, tile, TILEMLP_AXIS_TOKENS),
+      .unit_scales = scales_along(call, tile, TILEMLP_AXIS_UNITS)};
   for (int i = 0; i < context->projections; i++) {
     pointwise.pre[i] = kept_sums(call, tile, context->project[i]->out);
   }

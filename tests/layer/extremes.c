@@ -1,4 +1,4 @@
-/* The inputs that break an FP8 recipe: zeros, outliers, sudden jumps, NaN, infinity and long sums. */
+/* The inputs that break an FP8 recipe: zeros, outliers, jumps, NaN, infinity and long sums. */
 #include "support/compare.h"
 #include "support/device.h"
 #include "support/numbers.h"
