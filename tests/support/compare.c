@@ -7,6 +7,7 @@
 #include <float.h>
 #include <inttypes.h>
 #include <math.h>
+#include <stdlib.h>
 
 /* Errors have long tails: the worst among millions of elements is many times the typical one. */
 static const double element_allowance = 24;
@@ -42,24 +43,41 @@ deviation measure(const void *actual, tilemlp_dtype dtype, const double *expecte
   return d;
 }
 
-static double error_of_lines(const float *actual, const double *expected, int64_t lines,
-                             int64_t line_step, int64_t length, int64_t step) {
-  double total = 0;
-  for (int64_t line = 0; line < lines; ++line) {
-    double off = 0, size = DBL_MIN;
-    for (int64_t n = 0, i = line * line_step; n < length; ++n, i += step) {
-      off += (actual[i] - expected[i]) * (actual[i] - expected[i]);
+/* The rows of a matrix, or its columns. */
+typedef struct lines {
+  int64_t count, step;
+} lines;
+
+/* Elements count relative to the lines that cross them. Otherwise one code that rounds the other
+ * way in the largest row would set the error of every column. */
+static double error_of_lines(const float *actual, const double *expected, lines along,
+                             lines across) {
+  double *weights = allocate(across.count, sizeof *weights);
+  for (int64_t n = 0; n < across.count; ++n) {
+    double size = 0;
+    for (int64_t line = 0, i = n * across.step; line < along.count; ++line, i += along.step) {
       size += expected[i] * expected[i];
+    }
+    weights[n] = along.count > 1 && size > 0 ? 1 / size : 1;
+  }
+  double total = 0;
+  for (int64_t line = 0; line < along.count; ++line) {
+    double off = 0, size = DBL_MIN;
+    for (int64_t n = 0, i = line * along.step; n < across.count; ++n, i += across.step) {
+      off += weights[n] * (actual[i] - expected[i]) * (actual[i] - expected[i]);
+      size += weights[n] * expected[i] * expected[i];
     }
     total += off / size;
   }
-  return sqrt(total / (double)lines);
+  free(weights);
+  return sqrt(total / (double)along.count);
 }
 
 double balanced_error(const float *actual, const double *expected, tilemlp_shape shape) {
-  const double of_rows = error_of_lines(actual, expected, shape.rows, shape.cols, shape.cols, 1);
+  const lines rows = {shape.rows, shape.cols}, cols = {shape.cols, 1};
+  const double of_rows = error_of_lines(actual, expected, rows, cols);
   if (shape.rows == 1) return of_rows;
-  const double of_cols = error_of_lines(actual, expected, shape.cols, 1, shape.rows, shape.cols);
+  const double of_cols = error_of_lines(actual, expected, cols, rows);
   return of_cols > of_rows ? of_cols : of_rows;
 }
 
