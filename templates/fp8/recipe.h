@@ -28,8 +28,6 @@ typedef struct unit_size {
   float norms[2], biases[2], down_norm;
 } unit_size;
 
-enum { UNIT_SIZE_FLOATS = sizeof(unit_size) / sizeof(float) };
-
 /* Magnitudes of A, and of dG and dU for a dY of norm 1. */
 typedef struct limits {
   float value, grads[2];
