@@ -67,6 +67,7 @@ static vectors vectors_of(const tilemlp_call *call, const tilemlp_tile *tile,
                      NULL};
   }
   const tilemlp_scales scales = scales_along(call, tile, axis);
+  if (view->source == TILEMLP_SOURCE_VALUE_GRAD) return (vectors){NULL, NULL};
   if (view->source == TILEMLP_SOURCE_VALUE) return (vectors){scales.value, NULL};
   if (view->source == TILEMLP_SOURCE_PRE_GRAD) {
     return (vectors){scales.pre_grad[axis == TILEMLP_AXIS_TOKENS ? 0 : view->index], NULL};
@@ -116,16 +117,10 @@ static tilemlp_matrix kept_sums(const tilemlp_call *call, const tilemlp_tile *ti
 tilemlp_pointwise tilemlp_resolve_fp8_pointwise(const tilemlp_call *call,
                                                 const tilemlp_tile *tile) {
   const tilemlp_context *context = call->plan->context;
-  tilemlp_pointwise pointwise = {
-      .rows = tile->rows,
-      .units = tile->units,
-      .value_grad = {.data = call->body + (tile->buffer_row *
-                                           tilemlp_value_row_bytes(context, call->buffer_units)),
-                     .rows = tile->rows,
-                     .cols = tile->units,
-                     .stride = call->buffer_units},
-      .token_scales = scales_along(call, tile, TILEMLP_AXIS_TOKENS),
-      .unit_scales = scales_along(call, tile, TILEMLP_AXIS_UNITS)};
+  tilemlp_pointwise pointwise = {.rows = tile->rows,
+                                 .units = tile->units,
+                                 .token_scales = scales_along(call, tile, TILEMLP_AXIS_TOKENS),
+                                 .unit_scales = scales_along(call, tile, TILEMLP_AXIS_UNITS)};
   for (int i = 0; i < context->projections; i++) {
     pointwise.pre[i] = kept_sums(call, tile, context->project[i]->out);
   }
@@ -136,9 +131,19 @@ tilemlp_pointwise tilemlp_resolve_fp8_pointwise(const tilemlp_call *call,
     if (view->source == TILEMLP_SOURCE_VALUE) {
       *(turned ? &pointwise.turned_value : &pointwise.value) =
           tilemlp_resolve_copy(call, tile, view, depth);
-    } else if (view->source == TILEMLP_SOURCE_PRE_GRAD) {
+    } else if (view->source == TILEMLP_SOURCE_PRE_GRAD && (turned || call->plan->options.dx)) {
       (turned ? pointwise.turned_pre_grad : pointwise.pre_grad)[view->index] =
           tilemlp_resolve_copy(call, tile, view, depth);
+    }
+  }
+  for (int half = 0; half < 2; half++) {
+    const tilemlp_view *host = tilemlp_value_grad_host(context, half);
+    tilemlp_matrix *copy = &pointwise.value_grad_halves[half];
+    *copy = tilemlp_resolve_copy(call, tile, host, host->cols);
+
+    /* A grain of units is two of pairs. */
+    if (copy->data && half == 1 && host->cols == TILEMLP_AXIS_PAIRS) {
+      copy->data = (char *)copy->data + ((ptrdiff_t)TILEMLP_FP8_GRAIN * TILEMLP_FP8_BAND);
     }
   }
   return pointwise;

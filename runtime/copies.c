@@ -47,6 +47,13 @@ static void list_copies(const tilemlp_plan *plan, bool backward, tilemlp_layout 
   }
 }
 
+const tilemlp_view *tilemlp_value_grad_host(const tilemlp_context *context, int half) {
+  if (half >= context->pre_per_unit) return context->backproject->out;
+  const tilemlp_step *step = context->layer->steps;
+  while (step->out->source != TILEMLP_SOURCE_DX) step++;
+  return step->terms[half % context->projections][0];
+}
+
 /* A weight's copy is whole, so that it is cast once per call. The others hold one tile. */
 int64_t tilemlp_place_copies(const tilemlp_plan *plan, bool backward, int64_t rows, int64_t units,
                              tilemlp_layout *layout) {
@@ -55,9 +62,12 @@ int64_t tilemlp_place_copies(const tilemlp_plan *plan, bool backward, int64_t ro
   const int64_t tokens = tilemlp_round_up(rows, TILEMLP_FP8_GRAIN);
   const bool stores_value_grad =
       backward && plan->needs_pre_grad && plan->kept_rows < plan->options.tokens;
-  int64_t end = stores_value_grad ? tokens * tilemlp_value_row_bytes(context, units) : 0;
-
   list_copies(plan, backward, layout);
+  for (int half = 0; stores_value_grad && half < 2; half++) {
+    need_copy(layout, tilemlp_value_grad_host(context, half), TILEMLP_AXIS_TOKENS, NULL);
+  }
+
+  int64_t end = 0;
   for (tilemlp_copy *copy = layout->copies; copy < layout->copies + layout->copy_count; copy++) {
     const bool whole = copy->view->source == TILEMLP_SOURCE_WEIGHT;
     const int64_t width = whole ? context->intermediate : units;

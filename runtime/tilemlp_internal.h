@@ -41,13 +41,13 @@ typedef struct tilemlp_open_sum {
 /* A view in FP8, for the products that keep its axis `rows` and sum over `depth`. */
 typedef struct tilemlp_copy {
   const tilemlp_view *view;
-  const tilemlp_view *partner; /* what it is multiplied with; NULL for a bias's gradient */
+  const tilemlp_view *partner; /* what it is multiplied with; NULL if nothing */
   tilemlp_axis rows, depth;
   int64_t offset, stride;
 } tilemlp_copy;
 
 /* The workspace is staging, then a body. Backward's body is its buffers, then its open sums. In FP8
- * the buffers are dA, the copies and the scales. */
+ * the buffers are the copies and the scales. */
 typedef struct tilemlp_layout {
   int64_t staging_bytes, total_bytes;
   tilemlp_copy copies[TILEMLP_MAX_COPIES];
@@ -163,6 +163,9 @@ tilemlp_layout tilemlp_backward_layout(const tilemlp_plan *plan, const tilemlp_s
 /* Lists the FP8 copies that a pass needs in `layout`, and returns where its buffers end. */
 int64_t tilemlp_place_copies(const tilemlp_plan *plan, bool backward, int64_t rows, int64_t units,
                              tilemlp_layout *layout);
+
+/* The view in whose copy half of dA waits for the derivative: dG or dU, or else dA's own. */
+const tilemlp_view *tilemlp_value_grad_host(const tilemlp_context *context, int half);
 
 /* NULL if the pass has no such copy. */
 const tilemlp_copy *tilemlp_find_copy(const tilemlp_layout *layout, const tilemlp_view *view,

@@ -117,7 +117,7 @@ typedef struct tilemlp_product {
  * A copy is padded with zeros to whole grains both ways. It lies in bands of eight rows: the piece
  * of a band by a grain whose corner is (i, j) starts at data[i * stride + j * 8]. The order within
  * a piece is the target's own. G, U and dA are plain sums of codes in bf16, without their scales
- * or biases, and lie likewise in bands that are a grain high. */
+ * or biases. G and U are kept likewise, in bands that are a grain high. */
 enum { TILEMLP_FP8_GRAIN = 16, TILEMLP_FP8_BAND = 8 };
 
 /* to[n](i, j) = from[n](i, j) * fold[n][j] / scales[i], with the scale that brings row i's largest
@@ -163,6 +163,10 @@ typedef struct tilemlp_pointwise {
    */
   tilemlp_matrix turned_value, turned_pre_grad[TILEMLP_MAX_PROJECTIONS];
   tilemlp_scales token_scales, unit_scales;
+
+  /* In FP8, instead of `value_grad`: two copies whose pieces may each hold half of dA, at its token
+   * and its column of `pre`. They are the very ones that dG and dU then replace. */
+  tilemlp_matrix value_grad_halves[2];
 } tilemlp_pointwise;
 
 /* One call's resources. */

@@ -5,4 +5,5 @@ return {
   intermediate = 14336,
   activation = "silu",
   compute = "fp8",
+  tile = { budget = "1GiB" },
 }

@@ -172,8 +172,7 @@ static void activate_panel(const tilemlp_queue *queue, const tilemlp_product *pr
                             space->sums[i]);
   }
   if (backproject) {
-    job.value_grad = plain_sums(queue, backproject, project ? &pointwise->value_grad : NULL, part,
-                                space->sums[LAYER_PROJECTIONS]);
+    job.value_grad = plain_sums(queue, backproject, NULL, part, space->sums[LAYER_PROJECTIONS]);
   }
   pool_run(queue->state, activate_grains, &job, part.rows / GRAIN, GRAIN * part.cols);
 }

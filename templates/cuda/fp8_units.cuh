@@ -82,6 +82,14 @@ template <Stage kStage> struct UnitsJob {
                        Codes::first_column(here.col, side));
   }
 
+  /* The warp's fragments of dA fill the four pieces that it will write dG and dU to. */
+  DEVICE uint4 *value_grad_at(const Place &here) const {
+    const int lane = ptx::lane();
+    tilemlp_matrix half = out.value_grad_halves[0];
+    if (lane >= kGrain) half.data = out.value_grad_halves[1].data;
+    return codes_at(half, here.row + (lane % kGrain), Codes::first_column(here.col, 0));
+  }
+
   /* What a slice needs from memory waits in the warp's scratch, since there are no registers left
    * for it: its scales, then the fragments that this kernel does not multiply. */
   struct Epilogue {
@@ -118,8 +126,7 @@ template <Stage kStage> struct UnitsJob {
       const bool exists = there.inside(job.out.rows, job.out.units);
       to.fetch(exists, job.sources, there.row, there.col);
       if (kStage == Stage::kRecomputedGrad) {
-        ptx::copy_16_bytes_async_if(exists, inbox(to, 0),
-                                    fragment_at(job.out.value_grad, there.row, there.col));
+        ptx::copy_16_bytes_async_if(exists, inbox(to, 0), job.value_grad_at(there));
       }
 #pragma unroll
       for (int side = 0; side < (kStage == Stage::kKeptGrad ? kSides : 0); side++) {
@@ -131,7 +138,7 @@ template <Stage kStage> struct UnitsJob {
     DEVICE void store(const SliceScales &scales, const Place &here, uint4 (&pre)[kSides],
                       uint4 value_grad) const {
       if constexpr (kStage == Stage::kBackproject) {
-        *fragment_at(job.out.value_grad, here.row, here.col) = value_grad;
+        *job.value_grad_at(here) = value_grad;
         return;
       }
       ptx::wait_for_copies<kAhead - 1>();
