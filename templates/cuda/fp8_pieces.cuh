@@ -63,9 +63,13 @@ struct Quad {
         {{values[0][0] + by.x, values[0][1] + by.y}, {values[1][0] + by.x, values[1][1] + by.y}}};
   }
 
-  /* Each half has a column's two tokens. */
+  /* Each half has a column's two tokens. An infinity would saturate, so it becomes a NaN first. */
   DEVICE uint32_t encode() const {
-    return ptx::to_e4m3(values[0][0], values[1][0], values[0][1], values[1][1]);
+    const auto at = [&](int token, int col) {
+      const float value = values[token][col];
+      return ACTIVATION_MAY_OVERFLOW ? __fmaf_rn(value, 0.0F, value) : value;
+    };
+    return ptx::to_e4m3(at(0, 0), at(1, 0), at(0, 1), at(1, 1));
   }
 };
 

@@ -7,7 +7,7 @@
  * The scales come from norms. By Cauchy-Schwarz |G| <= |x| |w| + |bias|, likewise U and dA, and the
  * activation is sampled over that range. They owe nothing to an earlier call or to another token.
  *
- * The includer defines activation_grad(), tm_max() and bias_at(). */
+ * The includer brings the bundle's activation, tm_max() and bias_at(). */
 #ifndef TILEMLP_FP8_RECIPE_H
 #define TILEMLP_FP8_RECIPE_H
 
@@ -44,19 +44,18 @@ TILEMLP_INLINE float cast_for(float scale) {
   return scale < FLT_MIN ? 0.0F : 1.0F / scale;
 }
 
-/* Sample `index` of five: an activation is largest at the range's ends, or has a bump near 0 or 1.
- */
+enum { SAMPLES = 2 + ACTIVATION_PEAKS };
+
 TILEMLP_INLINE float sample(int index, float range) {
-  if (index == 4) return 0.0F;
-  const float size = index < 2 ? range : fminf(range, 1.0F);
-  return index % 2 ? -size : size;
+  if (index < 2) return index ? -range : range;
+  return fmaxf(fminf(activation_peak(index - 2), range), -range);
 }
 
-/* A C compiler vectorises a loop around the samples only if their own loops are unrolled. */
+/* Unrolled, the peaks are constants, and a C compiler can vectorise a loop around these. */
 #ifdef __CUDACC__
-#define EVERY_SAMPLE
+#define EVERY_SAMPLE _Pragma("unroll")
 #else
-#define EVERY_SAMPLE _Pragma("GCC unroll 5")
+#define EVERY_SAMPLE _Pragma("GCC unroll 16")
 #endif
 
 /* The largest magnitudes where each product is at most `reach` times the product of its norms. */
@@ -64,8 +63,8 @@ TILEMLP_INLINE limits sample_within(float reach, float x_norm, const unit_size *
   const float gate_range = (reach * x_norm * unit->norms[0]) + unit->biases[0];
   const float up_range = (reach * x_norm * unit->norms[1]) + unit->biases[1];
   limits most = {0.0F, {0.0F, 0.0F}};
-  EVERY_SAMPLE for (int gate = 0; gate < 5; gate++) {
-    EVERY_SAMPLE for (int up = 0; up < 5; up++) {
+  EVERY_SAMPLE for (int gate = 0; gate < SAMPLES; gate++) {
+    EVERY_SAMPLE for (int up = 0; up < SAMPLES; up++) {
       limits one;
       activation_grad(sample(gate, gate_range), sample(up, up_range), reach * unit->down_norm,
                       &one.value, &one.grads[0], &one.grads[1]);

@@ -32,6 +32,13 @@ describe("the self-check", function()
     assert.falsy(report:find(" y +%S+  WRONG"), report)
   end)
 
+  it("passes FP8 where the value and the slope lie between the usual samples", function()
+    local bump = "activation = function(x) return relu(1 - abs(x - 2)) end, gated = false"
+    local keys = 'hidden = 256, intermediate = 128, compute = "fp8", ' .. bump
+    scratch:write("mlp.lua", support.spec(keys))
+    support.contains(scratch:succeeds(RUN .. " --tokens 200"), "with FP8 products")
+  end)
+
   it("blames the formula where float64 has no value for it either", function()
     scratch:write("mlp.lua", support.spec("activation = function(x) return log(x) end"))
     assert.falsy(scratch:fails(RUN, "even in float64, the formula is not finite"):find("WRONG"))

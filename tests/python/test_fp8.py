@@ -263,6 +263,15 @@ def test_other_cards_are_refused(monkeypatch, card):
             tilemlp.mlp(x, up=x, down=x, compute="fp8")
 
 
+def test_an_activation_that_overflows_is_not_hidden():
+    up = torch.eye(16, dtype=BF16, device=DEVICE)
+    x = torch.ones(2, 16, dtype=BF16, device=DEVICE)
+    x[1, 3] = 100
+    steep = "function(x) return exp(x) end"
+    y = tilemlp.mlp(x, up=up, down=up.clone(), activation=steep, compute="fp8")
+    assert y[0].isfinite().all() and not y[1].isfinite().all()
+
+
 def test_what_is_skipped_gets_a_warning():
     model = nn.ModuleDict({"dense": Gated(), "experts": nn.ModuleList([Gated()])})
     with pytest.warns(UserWarning, match="(?s)skipped does not compute in FP8.*routed experts"):

@@ -7,6 +7,7 @@ local simplify = require("tilemlp.expression.simplify")
 ---@class tilemlp.Epilogue
 ---@field forward tilemlp.Code the value
 ---@field backward tilemlp.Code the value, and the gradients of gate and of up
+---@field roots tilemlp.Node[] those three, before they are printed
 
 ---@param formula tilemlp.Node as written
 ---@param scale number on the result
@@ -20,8 +21,10 @@ return function(formula, scale, tied)
   graph:pay(value)
   local gate_grad = graph:mul(grad, derivative(graph, value, gate))
   local up_grad = graph:mul(grad, derivative(graph, value, up))
+  local roots = { value, gate_grad, up_grad }
   return {
     forward = print_code({ value }, "float"),
-    backward = print_code({ value, gate_grad, up_grad }, "float"),
+    backward = print_code(roots, "float"),
+    roots = roots,
   }
 end

@@ -1,5 +1,6 @@
 -- What the templates' holes are filled with: a spec and its program, printed as C.
 local explain = require("tilemlp.explain")
+local find_peaks = require("tilemlp.expression.peaks")
 local kernel = require("tilemlp.kernel")
 local print_code = require("tilemlp.expression.print")
 local text = require("tilemlp.text")
@@ -183,6 +184,19 @@ local function add_parameter_lines(program, holes)
   end
 end
 
+--- What FP8's recipe needs to know of the activation.
+---@param spec tilemlp.Spec
+---@param program tilemlp.Program
+---@param holes table
+local function add_samples(spec, program, holes)
+  local samples = holes.fp8 and find_peaks(program.epilogue.roots) or {}
+  holes.samples, holes.sample_count = {}, text.number(#samples)
+  for i, sample in ipairs(samples) do
+    holes.samples[i] = text.c_float(tonumber(("%.7g"):format(sample)) --[[@as number]]) .. ","
+  end
+  holes.may_overflow = spec.activation == "custom" and "1" or "0"
+end
+
 local PACKINGS = {
   stacked = "The first half of TILEMLP_GATE_UP's outputs is the gate, and the second half is up.",
   interleaved = "The outputs of TILEMLP_GATE_UP alternate: gate, up, gate, up.",
@@ -226,5 +240,6 @@ return function(spec, program)
     formula = body_lines(print_code({ spec.formula }, "double"), { "gate", "up" }, { "return" }),
   }
   add_parameter_lines(program, holes)
+  add_samples(spec, program, holes)
   return holes
 end
