@@ -123,12 +123,16 @@ static void embed(model *m, tilemlp_batch *batch, tilemlp_pass pass) {
 
 /* Returns a token's share of the batch's cross-entropy. In backward, h becomes its gradient. */
 static double predict_token(model *m, float *h, int target, tilemlp_pass pass) {
-  double odds[BYTES], total = 0;
+  double logits[BYTES], largest = -INFINITY;
   for (int byte = 0; byte < BYTES; byte++) {
     float logit = 0;
     for (int i = 0; i < HIDDEN; i++) logit += m->table[byte][i] * h[i];
-    total += odds[byte] = exp((double)logit);
+    largest = fmax(largest, logits[byte] = logit);
   }
+
+  /* Relative to the largest, so that exp() cannot overflow. */
+  double odds[BYTES], total = 0;
+  for (int byte = 0; byte < BYTES; byte++) total += odds[byte] = exp(logits[byte] - largest);
   if (pass == TILEMLP_BACKWARD) {
     row dh = {0};
     for (int byte = 0; byte < BYTES; byte++) {
@@ -138,7 +142,7 @@ static double predict_token(model *m, float *h, int target, tilemlp_pass pass) {
     }
     memcpy(h, dh, sizeof dh);
   }
-  return log(total / odds[target]) / BATCH;
+  return (log(total) + (largest - logits[target])) / BATCH;
 }
 
 static double predict(model *m, tilemlp_batch *batch, tilemlp_pass pass) {
