@@ -145,11 +145,14 @@ static const char *clear_gradients(const tilemlp_call *call) {
   return NULL;
 }
 
-/* In FP8, a tile's first block casts its tokens, and the first tile all of the weights. */
+/* In FP8, a tile's first block casts its tokens, and the first tile all of the weights. Their
+ * copies and scales have a place of their own in the body, which nothing else in a pass writes. */
 static const char *cast_inputs(const tilemlp_call *call, const tilemlp_tile *tile) {
   if (call->layout->copy_count == 0 || tile->unit > 0) return NULL;
   const tilemlp_tile all = {.units = call->plan->context->intermediate};
-  if (tile->row == 0) TILEMLP_STEP(tilemlp_cast_inputs(call, &all, TILEMLP_AXIS_UNITS));
+  if (tile->row == 0 && !call->weights_are_cast) {
+    TILEMLP_STEP(tilemlp_cast_inputs(call, &all, TILEMLP_AXIS_UNITS));
+  }
   return tilemlp_cast_inputs(call, tile, TILEMLP_AXIS_TOKENS);
 }
 
@@ -208,8 +211,9 @@ static const char *backward(tilemlp_call *call) {
   return NULL;
 }
 
-static tilemlp_status run(const tilemlp_plan *plan, const tilemlp_args *args, bool is_backward) {
-  tilemlp_call call = {.plan = plan, .args = args};
+static tilemlp_status run(const tilemlp_plan *plan, const tilemlp_args *args, bool is_backward,
+                          bool weights_are_cast) {
+  tilemlp_call call = {.plan = plan, .args = args, .weights_are_cast = weights_are_cast};
   TILEMLP_TRY(tilemlp_check_args(plan, args, is_backward, &call.queue.fused));
   call.target = plan->context->layer->target;
   call.layout = is_backward ? &plan->layout : &plan->forward_layout;
@@ -230,9 +234,14 @@ static tilemlp_status run(const tilemlp_plan *plan, const tilemlp_args *args, bo
 }
 
 tilemlp_status tilemlp_forward(const tilemlp_plan *plan, const tilemlp_args *args) {
-  return run(plan, args, false);
+  return run(plan, args, false, false);
 }
 
 tilemlp_status tilemlp_backward(const tilemlp_plan *plan, const tilemlp_args *args) {
-  return run(plan, args, true);
+  return run(plan, args, true, false);
+}
+
+tilemlp_status tilemlp_continue_pass(const tilemlp_plan *plan, const tilemlp_args *args,
+                                     bool backward) {
+  return run(plan, args, backward, true);
 }

@@ -192,6 +192,14 @@ tilemlp_status tilemlp_choose_tiles(tilemlp_plan *plan);
 tilemlp_status tilemlp_check_args(const tilemlp_plan *plan, const tilemlp_args *args, bool backward,
                                   bool *fused);
 
+/* ---- loop.c ---- */
+
+/* Forward or backward on other tokens. The caller vouches that the call before had the same plan,
+ * pass, weights, workspace and stream, that it succeeded, and that neither the weights nor the
+ * workspace have been written since. The weights' FP8 copies and scales are then still there. */
+tilemlp_status tilemlp_continue_pass(const tilemlp_plan *plan, const tilemlp_args *args,
+                                     bool backward);
+
 /* ---- operands.c ---- */
 
 typedef struct tilemlp_call {
@@ -200,6 +208,7 @@ typedef struct tilemlp_call {
   const tilemlp_target *target;
   const tilemlp_layout *layout; /* this pass's */
   tilemlp_queue queue;
+  bool weights_are_cast;             /* by the call before */
   char *body;                        /* the workspace after staging */
   int64_t buffer_rows, buffer_units; /* the size of the buffers at its start */
   int64_t value_offset;              /* where A's buffer is; G's and U's come first */

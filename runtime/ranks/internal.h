@@ -46,7 +46,7 @@ typedef struct tilemlp_travel {
 
   /* Only with blocks. */
   int64_t cols;         /* of the slice */
-  bool turns;           /* backward's products sum over the other axis */
+  bool turns;           /* backward may gather it along the other axis */
   bool projects;        /* G or U come from it, so it cannot turn if they are recomputed */
   bool spec_recomputes; /* which they may be under its spec's `keep` */
 } tilemlp_travel;

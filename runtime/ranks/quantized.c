@@ -20,7 +20,10 @@ static const tilemlp_view *find_factor(const tilemlp_layer *layer, tilemlp_stage
 }
 
 /* G and U sum over hidden, and so does dA. Y and dX sum over units. A weight that is both up and
- * down has one orientation in a pass all the same, which is that of G, U and dA. */
+ * down has one orientation in a pass all the same, which is that of G, U and dA.
+ *
+ * In FP8, kept G and U are sums of codes, and backward takes their scales from its own weights. So
+ * those have to be forward's, just as if G and U were recomputed. */
 tilemlp_travel tilemlp_choose_travel(const tilemlp_context *context, int param,
                                      tilemlp_gather format, bool no_dx) {
   const tilemlp_layer *layer = context->layer;
@@ -33,7 +36,7 @@ tilemlp_travel tilemlp_choose_travel(const tilemlp_context *context, int param,
       projects ? projects->cols == TILEMLP_AXIS_HIDDEN : outputs->rows == TILEMLP_AXIS_HIDDEN;
   return (tilemlp_travel){.scaling = along_rows ? TILEMLP_ALONG_ROWS : TILEMLP_ALONG_COLS,
                           .cols = context->shapes[param].cols,
-                          .turns = !projects || (!outputs && !no_dx),
+                          .turns = !projects || (!outputs && !no_dx && !layer->fp8),
                           .projects = projects != NULL,
                           .spec_recomputes = projects && layer->keep != TILEMLP_KEEP_ALL};
 }

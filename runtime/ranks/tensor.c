@@ -119,6 +119,10 @@ static tilemlp_status compute(const pipeline *flow, int64_t tile, tilemlp_args l
   local.add_dx = false;
   if (local.saved) local.saved = (char *)local.saved + (tile * flow->plan->saved_bytes);
   for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) local.add_grads[i] |= tile > 0;
+
+  /* Between tiles only the slots and the caller's result are written, and check_rows() has found
+   * that apart from the workspace. No tile is computed after one has failed. */
+  if (tile > 0) return tilemlp_continue_pass(flow->plan, &local, flow->backward);
   return (flow->backward ? tilemlp_backward : tilemlp_forward)(flow->plan, &local);
 }
 

@@ -1,6 +1,7 @@
 #include "ranks/layers.h"
 
 #include "alternate_rows_ranks.h"
+#include "coded_ranks.h"
 #include "llama_ranks.h"
 #include "narrow_ranks.h"
 #include "oblong_ranks.h"
@@ -13,6 +14,6 @@
 
 #define LAYER(name) {#name, name##_config, name##_create, name##_add_mlp}
 
-const layer layers[LAYERS] = {LAYER(plain),  LAYER(stacked), LAYER(paired), LAYER(alternate_rows),
-                              LAYER(tied),   LAYER(narrow),  LAYER(wide),   LAYER(thin),
-                              LAYER(oblong), LAYER(llama)};
+const layer layers[LAYERS] = {LAYER(plain), LAYER(stacked), LAYER(paired), LAYER(alternate_rows),
+                              LAYER(tied),  LAYER(narrow),  LAYER(wide),   LAYER(thin),
+                              LAYER(coded), LAYER(oblong),  LAYER(llama)};

@@ -13,6 +13,7 @@ typedef enum layer_id {
   NARROW, /* bf16, and fused on Hopper; those before it are fp32, with one hidden size */
   WIDE,
   THIN,   /* two units of fp16, all kept */
+  CODED,  /* bf16, with FP8 products */
   OBLONG, /* 4096 by 1024 */
   LLAMA,
   LAYERS

@@ -11,7 +11,7 @@ MPIRUN ?= mpirun --oversubscribe --allow-run-as-root --bind-to none
 export OPENBLAS_NUM_THREADS = 1
 
 # Changes to spec.lua, in the order of layers.h.
-layers := plain stacked paired alternate_rows tied narrow wide thin oblong llama
+layers := plain stacked paired alternate_rows tied narrow wide thin coded oblong llama
 set_stacked := layout=stacked weight_order=in_out bias=true output_scale=0.7 sharding=tensor
 set_paired := layout=interleaved bias=true activation=gelu sharding=ddp
 set_alternate_rows := layout=interleaved intermediate=77
@@ -19,6 +19,7 @@ set_tied := ties.gate=up ties.down=up bias=true
 set_narrow := dtype=bf16 hidden=64 intermediate=200 bias=true
 set_wide := hidden=512
 set_thin := dtype=fp16 hidden=75 intermediate=2 keep=all
+set_coded := dtype=bf16 compute=fp8 hidden=80 intermediate=272 bias=true
 set_oblong := dtype=bf16 hidden=4096 intermediate=1024
 set_llama := dtype=bf16 hidden=4096 intermediate=14336
 
@@ -75,7 +76,7 @@ run-large: $(build)/program
 # A late call cannot return its refusal, so the tests of failures stay out.
 run-late: $(build)/late
 	$(foreach late,model collectives,TEST_LATE=$(late) scripts/run-cmocka "4 ranks, late $(late)" \
-	  $(build)/late-$(late).log $(MPIRUN) -n 4 $< golden/micro options cases gather property &&) true
+	  $(build)/late-$(late).log $(MPIRUN) -n 4 $< golden/micro options cases gather fp8 property &&) true
 
 # The job has to end by itself, and as a failure.
 run-death: $(build)/program
@@ -109,7 +110,7 @@ $(build)/layers/lib%.a: $(bundles)/%/Makefile always
 linked := $(objects) $(layers:%=$(build)/layers/lib%.a) $(runtime)
 late_object := $(build)/tests/ranks/late/streams.o
 late_functions := tilemlp_ranks_device tilemlp_mpi_communicator tilemlp_forward tilemlp_backward \
-  device_fill device_download device_upload device_free
+  tilemlp_continue_pass device_fill device_download device_upload device_free
 
 $(build)/program: $(linked)
 $(build)/late: $(late_object) $(linked)
@@ -117,7 +118,7 @@ $(build)/late: wraps := $(late_functions:%=-Wl,--wrap=%)
 $(build)/program $(build)/late:
 	mpicc $(flags) $(wraps) -o $@ $^ $(CMOCKA_LIBS) $(libraries) -pthread -lm
 
-$(objects) $(late_object): $(build)/%.o: %.c $(wildcard tests/ranks/*.h runtime/ranks/tilemlp*.h runtime/ranks/device.h templates/ranks/*) \
+$(objects) $(late_object): $(build)/%.o: %.c $(wildcard tests/ranks/*.h runtime/*.h runtime/ranks/tilemlp*.h runtime/ranks/device.h templates/ranks/*) \
   | $(layers:%=$(bundles)/%/Makefile)
 	mkdir -p $(@D)
 	mpicc -std=c11 $(flags) $(includes) -c -o $@ $<

@@ -15,10 +15,12 @@
 const tilemlp_device_operations *__real_tilemlp_ranks_device(void);
 tilemlp_status __real_tilemlp_forward(const tilemlp_plan *plan, const tilemlp_args *args);
 tilemlp_status __real_tilemlp_backward(const tilemlp_plan *plan, const tilemlp_args *args);
+tilemlp_status __real_tilemlp_continue_pass(const tilemlp_plan *plan, const tilemlp_args *args,
+                                            bool backward);
 tilemlp_status __real_tilemlp_mpi_communicator(MPI_Comm comm, tilemlp_communicator *communicator);
 
 typedef struct task {
-  enum { COPY, UPLOAD, FILL, CONVERT, CODING, COLLECTIVE, FORWARD, BACKWARD } kind;
+  enum { COPY, UPLOAD, FILL, CONVERT, CODING, COLLECTIVE, FORWARD, BACKWARD, CONTINUE } kind;
   void *to;
   const void *from;
   int64_t bytes;
@@ -30,6 +32,7 @@ typedef struct task {
   void *state;
   const tilemlp_plan *plan;
   tilemlp_args args;
+  bool backward;
 } task;
 
 enum { MOST_QUEUED = 8192 };
@@ -46,6 +49,9 @@ static void execute(const task *job) {
   if (job->kind == COLLECTIVE) require_ok("MPI", run_real_collective(job->state, &job->collective));
   if (job->kind == FORWARD) require_ok("forward", __real_tilemlp_forward(job->plan, &job->args));
   if (job->kind == BACKWARD) require_ok("backward", __real_tilemlp_backward(job->plan, &job->args));
+  if (job->kind == CONTINUE) {
+    require_ok("continue", __real_tilemlp_continue_pass(job->plan, &job->args, job->backward));
+  }
 }
 
 /* The model's stream is NULL. */
@@ -154,6 +160,12 @@ tilemlp_status __wrap_tilemlp_forward(const tilemlp_plan *plan, const tilemlp_ar
 
 tilemlp_status __wrap_tilemlp_backward(const tilemlp_plan *plan, const tilemlp_args *args) {
   submit(&(task){BACKWARD, .plan = plan, .args = *args}, args->stream);
+  return (tilemlp_status){.code = TILEMLP_OK};
+}
+
+tilemlp_status __wrap_tilemlp_continue_pass(const tilemlp_plan *plan, const tilemlp_args *args,
+                                            bool backward) {
+  submit(&(task){CONTINUE, .plan = plan, .args = *args, .backward = backward}, args->stream);
   return (tilemlp_status){.code = TILEMLP_OK};
 }
 
