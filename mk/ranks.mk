@@ -42,7 +42,7 @@ ranks-gpu-build:
 
 # clang-tidy reads the tests and the example against their bundles.
 TIDY_FLAGS += $(patsubst %,-isystemout/test-ranks-cpu/%, \
-  plain stacked paired alternate_rows tied narrow wide thin oblong llama example)
+  plain stacked paired alternate_rows tied narrow wide thin oblong llama coded example)
 
 lint-ranks-sources:
 	@$(ranks_programs) FLAVOR=cpu generate
