@@ -138,11 +138,12 @@ tilemlp_pointwise tilemlp_resolve_fp8_pointwise(const tilemlp_call *call,
   }
   for (int half = 0; half < 2; half++) {
     const tilemlp_view *host = tilemlp_value_grad_host(context, half);
+    if (!tilemlp_find_copy(call->layout, host, host->cols)) break;
     tilemlp_matrix *copy = &pointwise.value_grad_halves[half];
     *copy = tilemlp_resolve_copy(call, tile, host, host->cols);
 
     /* A grain of units is two of pairs. */
-    if (copy->data && half == 1 && host->cols == TILEMLP_AXIS_PAIRS) {
+    if (half == 1 && host->cols == TILEMLP_AXIS_PAIRS) {
       copy->data = (char *)copy->data + ((ptrdiff_t)TILEMLP_FP8_GRAIN * TILEMLP_FP8_BAND);
     }
   }
