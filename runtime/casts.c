@@ -77,11 +77,11 @@ static vectors vectors_of(const tilemlp_call *call, const tilemlp_tile *tile,
   return (vectors){scales.project[index], scales.project_norms[index]};
 }
 
-tilemlp_matrix tilemlp_resolve_copy(const tilemlp_call *call, const tilemlp_tile *tile,
-                                    const tilemlp_view *view, tilemlp_axis depth) {
+static tilemlp_matrix part_of(const tilemlp_call *call, const tilemlp_tile *tile,
+                              const tilemlp_copy *copy) {
   const tilemlp_layer *layer = call->plan->context->layer;
-  const tilemlp_copy *copy = tilemlp_find_copy(call->layout, view, depth);
-  if (!copy) return (tilemlp_matrix){0};
+  const tilemlp_view *view = copy->view;
+  const tilemlp_axis depth = copy->depth;
   const int64_t unit = view->source == TILEMLP_SOURCE_WEIGHT ? tile->unit : 0;
   const int64_t row = tilemlp_axis_start(copy->rows, tile->buffer_row, unit);
   const int64_t col = tilemlp_axis_start(depth, tile->buffer_row, unit);
@@ -91,6 +91,12 @@ tilemlp_matrix tilemlp_resolve_copy(const tilemlp_call *call, const tilemlp_tile
                           .cols = tilemlp_extent(layer, depth, tile->rows, tile->units),
                           .stride = copy->stride,
                           .scales = vectors_of(call, tile, view, copy->rows).scales};
+}
+
+tilemlp_matrix tilemlp_resolve_copy(const tilemlp_call *call, const tilemlp_tile *tile,
+                                    const tilemlp_view *view, tilemlp_axis depth) {
+  const tilemlp_copy *copy = tilemlp_find_copy(call->layout, view, depth);
+  return copy ? part_of(call, tile, copy) : (tilemlp_matrix){0};
 }
 
 const float *tilemlp_resolve_fold(const tilemlp_call *call, const tilemlp_tile *tile,
@@ -138,9 +144,10 @@ tilemlp_pointwise tilemlp_resolve_fp8_pointwise(const tilemlp_call *call,
   }
   for (int half = 0; half < 2; half++) {
     const tilemlp_view *host = tilemlp_value_grad_host(context, half);
-    if (!tilemlp_find_copy(call->layout, host, host->cols)) break;
+    const tilemlp_copy *found = tilemlp_find_copy(call->layout, host, host->cols);
+    if (!found) break;
     tilemlp_matrix *copy = &pointwise.value_grad_halves[half];
-    *copy = tilemlp_resolve_copy(call, tile, host, host->cols);
+    *copy = part_of(call, tile, found);
 
     /* A grain of units is two of pairs. */
     if (half == 1 && host->cols == TILEMLP_AXIS_PAIRS) {
