@@ -131,15 +131,14 @@ tilemlp_pointwise tilemlp_resolve_fp8_pointwise(const tilemlp_call *call,
     pointwise.pre[i] = kept_sums(call, tile, context->project[i]->out);
   }
   for (int i = 0; i < call->layout->copy_count; i++) {
-    const tilemlp_view *view = call->layout->copies[i].view;
-    const tilemlp_axis depth = call->layout->copies[i].depth;
-    const bool turned = depth == TILEMLP_AXIS_TOKENS;
+    const tilemlp_copy *copy = &call->layout->copies[i];
+    const tilemlp_view *view = copy->view;
+    const bool turned = copy->depth == TILEMLP_AXIS_TOKENS;
     if (view->source == TILEMLP_SOURCE_VALUE) {
-      *(turned ? &pointwise.turned_value : &pointwise.value) =
-          tilemlp_resolve_copy(call, tile, view, depth);
+      *(turned ? &pointwise.turned_value : &pointwise.value) = part_of(call, tile, copy);
     } else if (view->source == TILEMLP_SOURCE_PRE_GRAD && (turned || call->plan->options.dx)) {
       (turned ? pointwise.turned_pre_grad : pointwise.pre_grad)[view->index] =
-          tilemlp_resolve_copy(call, tile, view, depth);
+          part_of(call, tile, copy);
     }
   }
   for (int half = 0; half < 2; half++) {
@@ -178,7 +177,7 @@ static const char *cast_copies(const tilemlp_call *call, const tilemlp_tile *til
     const int term = cast->terms++;
     cast->from[term] = tilemlp_transpose_if(copy->view->rows != copy->rows,
                                             tilemlp_resolve(call, tile, copy->view));
-    cast->to[term] = tilemlp_resolve_copy(call, tile, copy->view, copy->depth);
+    cast->to[term] = part_of(call, tile, copy);
     if (folded) cast->fold[term] = tilemlp_resolve_fold(call, tile, copy->partner, copy->depth);
   }
   for (const tilemlp_cast *cast = casts; cast < end; cast++) {

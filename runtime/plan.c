@@ -126,7 +126,7 @@ static tilemlp_status choose_path(tilemlp_plan *plan) {
 static void choose_kept_rows(tilemlp_plan *plan) {
   /* In FP8 only the derivative's kernel reads what was kept, and it is kept in whole grains. */
   const bool fp8 = plan->context->layer->fp8;
-  const int64_t grain = fp8 ? TILEMLP_FP8_GRAIN : 1;
+  const int64_t grain = tilemlp_grain(plan->context->layer);
   if (plan->options.keep <= 0 || !(plan->needs_pre_grad || (plan->needs_value && !fp8))) return;
   const int64_t row_bytes = tilemlp_pre_row_bytes(plan->context, plan->context->intermediate);
   int64_t rows = tilemlp_min(plan->options.tokens, plan->options.keep / row_bytes / grain * grain);

@@ -39,11 +39,6 @@ static int64_t quantum(const tilemlp_plan *plan) {
   return tilemlp_max(64, tilemlp_max(machine->item_rows, machine->item_cols));
 }
 
-/* What tiles and blocks must be multiples of, but for the last. */
-static int64_t grain(const tilemlp_plan *plan) {
-  return plan->context->layer->fp8 ? TILEMLP_FP8_GRAIN : 1;
-}
-
 /* Powers of two up to the quantum, then its multiples in steps of about 3%. */
 static sizes list_rows(const tilemlp_plan *plan) {
   const tilemlp_tile_policy tile = plan->options.tile;
@@ -52,12 +47,13 @@ static sizes list_rows(const tilemlp_plan *plan) {
     const int64_t value = tilemlp_min(tile.value, tokens);
     const int64_t rows = tile.kind == TILEMLP_TILE_ROWS ? value : tilemlp_ceil_div(tokens, value);
     const int64_t most = tilemlp_min(tokens, MAX_ROWS);
-    return (sizes){{tilemlp_min(tilemlp_round_up(rows, grain(plan)), most)}, 1};
+    return (sizes){{tilemlp_min(tilemlp_round_up(rows, tilemlp_grain(plan->context->layer)), most)},
+                   1};
   }
   const int64_t step = quantum(plan);
   const int64_t most = tilemlp_min(tokens, MAX_PLANNED_ROWS);
   sizes list = {{most}, 1};
-  for (int64_t rows = grain(plan); rows < most;) {
+  for (int64_t rows = tilemlp_grain(plan->context->layer); rows < most;) {
     list.values[list.count++] = rows;
     rows = rows < step ? tilemlp_min(2 * rows, step) : rows + (step * (1 + (rows / step / 40)));
   }
@@ -77,7 +73,8 @@ static sizes list_blocks(const tilemlp_plan *plan) {
     const int64_t block = tilemlp_round_up(tilemlp_ceil_div(units, parts), step);
     if (block < list.values[list.count - 1]) list.values[list.count++] = block;
   }
-  for (int64_t block = step / 2; block >= tilemlp_max(MIN_BLOCK, grain(plan)); block /= 2) {
+  for (int64_t block = step / 2;
+       block >= tilemlp_max(MIN_BLOCK, tilemlp_grain(plan->context->layer)); block /= 2) {
     if (block < units) list.values[list.count++] = tilemlp_buffer_stride(block);
   }
   return list;

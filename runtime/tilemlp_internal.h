@@ -121,6 +121,11 @@ int64_t tilemlp_extent(const tilemlp_layer *layer, tilemlp_axis axis, int64_t ro
 tilemlp_shape tilemlp_param_shape(const tilemlp_layer *layer, const tilemlp_view *view,
                                   int64_t intermediate);
 
+/* What tiles, blocks, slices and kept rows must be multiples of, but for the last. */
+static inline int64_t tilemlp_grain(const tilemlp_layer *layer) {
+  return layer->fp8 ? TILEMLP_FP8_GRAIN : 1;
+}
+
 int tilemlp_term_count(const tilemlp_step *step);
 
 /* Whether a view has an axis of units or pairs. */

@@ -11,7 +11,7 @@ static int64_t first_unit(const tilemlp_layer *layer, int32_t rank, int32_t rank
   const int64_t units = layer->intermediate;
   int64_t quantum = 128;
   if (units / ranks < 8 * quantum) quantum = units / ranks < 8 ? 1 : 8;
-  if (layer->fp8) quantum = tilemlp_max(quantum, TILEMLP_FP8_GRAIN);
+  quantum = tilemlp_max(quantum, tilemlp_grain(layer));
   return tilemlp_min(units, tilemlp_ceil_div(units, quantum) * rank / ranks * quantum);
 }
 
@@ -57,7 +57,7 @@ static tilemlp_status open_context(const tilemlp_ranks *ranks, tilemlp_bundle bu
   tilemlp_destroy(whole);
 
   const tilemlp_communicator *axis = &ranks->config.tensor;
-  if (layer->intermediate / (layer->fp8 ? TILEMLP_FP8_GRAIN : 1) < axis->ranks) {
+  if (layer->intermediate / tilemlp_grain(layer) < axis->ranks) {
     return tilemlp_fail(TILEMLP_UNSUPPORTED,
                         "%" PRId64 " intermediate units cannot be split over %" PRId32 " ranks%s",
                         layer->intermediate, axis->ranks,

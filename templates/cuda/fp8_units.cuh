@@ -9,8 +9,6 @@
 
 namespace {
 
-constexpr int kHiddenSteps = padded_steps(ceil_div(LAYER_HIDDEN, kStepDepth));
-
 /* X or dY times `kWeights` weights side by side, which give `kEach` values per unit. */
 template <int kWeights, int kEach> struct Factor {
   static constexpr int kUnits = kItemCols / kEach, kSlices = kUnits / kGrain;
@@ -176,19 +174,8 @@ template <Stage kStage> struct UnitsJob {
 
   DEVICE void consume(Consumer &consumer, Mailbox &mailbox) const {
     Epilogue epilogue{*this};
-    for (bool first = true; const Item item = mailbox.receive(); first = false) {
-      if (!first) epilogue.next = Corner::of(consumer, item);
-      epilogue.factor.consume(consumer, epilogue);
-      epilogue.corner = Corner::of(consumer, item);
-      if (!first) continue;
-
-      /* The first item could not fetch ahead: the kernel before was still at work. */
-      ptx::wait_for_previous_grid();
-#pragma unroll
-      for (int slice = 0; slice < Epilogue::kAhead; slice++) epilogue.fetch(consumer, slice);
-    }
-    epilogue.next = Corner{};
-    consumer.drain(epilogue);
+    consume_fetching(consumer, mailbox, epilogue, Epilogue::kAhead,
+                     [&](const Item & /*item*/) { epilogue.factor.consume(consumer, epilogue); });
   }
 
   static const char *launch(const tilemlp_queue *queue, const tilemlp_product *products,

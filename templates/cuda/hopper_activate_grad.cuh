@@ -91,19 +91,9 @@ template <bool kKept> struct ActivateGrad {
 
   DEVICE void consume(Consumer &consumer, Mailbox &mailbox) const {
     Epilogue epilogue{out};
-    for (bool first = true; const Item item = mailbox.receive(); first = false) {
-      if (!first) epilogue.next = Corner::of(consumer, item);
+    consume_fetching(consumer, mailbox, epilogue, Fetched::kAhead, [&](const Item &item) {
       epilogue.factor.consume(consumer, operands, item, epilogue);
-      epilogue.corner = Corner::of(consumer, item);
-      if (!first) continue;
-
-      /* The first item could not fetch ahead: the kernel before was still at work. */
-      ptx::wait_for_previous_grid();
-#pragma unroll
-      for (int patch = 0; patch < Fetched::kAhead; patch++) epilogue.fetch(consumer, patch);
-    }
-    epilogue.next = Corner{};
-    consumer.drain(epilogue);
+    });
   }
 };
 

@@ -38,6 +38,25 @@ struct Corner {
   }
 };
 
+/* A consumer's whole work, where the epilogue fetches `ahead` slices ahead, into its next item. */
+template <class Epilogue, class Multiply>
+DEVICE void consume_fetching(Consumer &consumer, Mailbox &mailbox, Epilogue &epilogue, int ahead,
+                             Multiply multiply) {
+  for (bool first = true; const Item item = mailbox.receive(); first = false) {
+    if (!first) epilogue.next = Corner::of(consumer, item);
+    multiply(item);
+    epilogue.corner = Corner::of(consumer, item);
+    if (!first) continue;
+
+    /* The first item could not fetch ahead: the kernel before was still at work. */
+    ptx::wait_for_previous_grid();
+#pragma unroll
+    for (int slice = 0; slice < ahead; slice++) epilogue.fetch(consumer, slice);
+  }
+  epilogue.next = Corner{};
+  consumer.drain(epilogue);
+}
+
 /* A finished item, packed to 16 bits: one fragment per patch, as a queue. Registers cannot be
  * indexed at run time, so taking the first moves up the rest, which is free in an unrolled loop. */
 template <int kPatches> struct Held {

@@ -74,6 +74,8 @@ __host__ DEVICE constexpr int padded_steps(int steps) {
   return steps > kStages ? steps : kStages + 1;
 }
 
+constexpr int kHiddenSteps = padded_steps(ceil_div(LAYER_HIDDEN, kStepDepth));
+
 /* ---- The ring ---- */
 
 /* Counts steps; the stage and its barriers' parity follow from the count. */

@@ -6,8 +6,6 @@
 
 namespace {
 
-constexpr int kHiddenSteps = padded_steps(ceil_div(LAYER_HIDDEN, kStepDepth));
-
 /* Store::store takes one patch from the factor, and writes it if it is inside the result. */
 template <class Multiplied, class Store> struct MultiplyAndStore {
   using Factor = Multiplied;
