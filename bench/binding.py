@@ -9,7 +9,8 @@ from pathlib import Path
 
 import tilemlp
 import torch
-from tilemlp import _cache, _kernels
+from tilemlp._building import cache
+from tilemlp._paths import kernels
 from torch import nn
 
 from bench import report, rivals
@@ -31,9 +32,9 @@ def start_compiling(shape: Shape) -> Future[Path]:
     """The library that `patch` will ask for, built while the rivals are imported."""
     if not torch.cuda.is_available():
         sys.exit("bench: PyTorch sees no GPU")
-    form = _kernels.Form(shape.activation, "separate", "out_in", DTYPES[shape.dtype])
-    spec = _kernels.Layer(form, shape.hidden, shape.intermediate, shape.bias).spec()
-    return ThreadPoolExecutor().submit(_cache.library_for, spec, torch.cuda.get_device_capability())
+    form = kernels.Form(shape.activation, "separate", "out_in", DTYPES[shape.dtype])
+    spec = kernels.Layer(form, shape.hidden, shape.intermediate, shape.bias).spec()
+    return ThreadPoolExecutor().submit(cache.library_for, spec, torch.cuda.get_device_capability())
 
 
 class LoraProblem(Problem):

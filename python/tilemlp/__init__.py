@@ -1,11 +1,14 @@
 """A transformer's MLP in bounded memory: `tilemlp.patch(model)`."""
 
-from tilemlp._gather import quantize_gather
-from tilemlp._generated import mlp
-from tilemlp._generic import tiled
+from tilemlp import _moved
+from tilemlp._gathering.quantize import quantize_gather
 from tilemlp._module import MLP
-from tilemlp._patch import patch, unpatch
-from tilemlp._report import Report
+from tilemlp._patching.patch import patch, unpatch
+from tilemlp._patching.report import Report
+from tilemlp._paths.generated import mlp
+from tilemlp._paths.generic import tiled
 
 __version__ = "0.1.0"
 __all__ = ["MLP", "Report", "mlp", "patch", "quantize_gather", "tiled", "unpatch"]
+
+_moved.register()

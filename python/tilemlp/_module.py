@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from tilemlp._patch import patch
+from tilemlp._patching.patch import patch
+from tilemlp._patching.recognise import ACTIVATIONS
 from tilemlp._policy import Size
-from tilemlp._recognise import ACTIVATIONS
 
 
 class MLP(nn.Module):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from tilemlp import _capi as capi
-from tilemlp import _generator
+from tilemlp._building import generator
 
 Size = int | str  # bytes, or the likes of "512MiB"
 
@@ -47,7 +47,7 @@ def _read(
     given = {name: value for name, value in tile.items() if value is not None}
     if len(given) > 1:
         raise ValueError(f"tilemlp: give one of budget, rows and count, not {' and '.join(given)}")
-    spec = _generator.load(_ANY_LAYER | {"tile": given or "auto", "keep": keep, "compute": compute})
+    spec = generator.load(_ANY_LAYER | {"tile": given or "auto", "keep": keep, "compute": compute})
     kept = int({"none": capi.KEEP_NONE, "all": capi.KEEP_ALL}.get(spec.keep, spec.keep))
     fp8 = spec.compute == "fp8"
     for name in given:

@@ -30,12 +30,12 @@ def pytest_configure(config):
 
 def compile_ahead(support):
     """nvcc takes longer than the tests, so all the bundles are started at once."""
-    from tilemlp import _cache
+    from tilemlp._building import cache
 
     card = support.torch.cuda.get_device_capability()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for layer in support.SHARED_LAYERS:
-            pool.submit(_cache.library_for, layer.spec(), card)
+            pool.submit(cache.library_for, layer.spec(), card)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -46,10 +46,10 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def fresh_state():
     import torch
-    from tilemlp import _generic
+    from tilemlp._paths import generic
 
     torch.manual_seed(0)
-    _generic._warned.clear()
+    generic._warned.clear()
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 import wrappers
 from support import DEVICE, HIDDEN
-from tilemlp import _generic
+from tilemlp._paths import generic
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -201,7 +201,7 @@ def check(case):
             block.mlp.rows = ROWS
     elif not case.late:
         patch()
-    _generic._warned.clear()
+    generic._warned.clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         wrapper, counted, released = train(model, case, SCHEDULE, *[patch] * case.late)

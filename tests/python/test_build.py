@@ -8,7 +8,8 @@ import sys
 import pytest
 import torch
 from support import SHARED_LAYERS
-from tilemlp import _cache, _capi, _toolchain
+from tilemlp import _capi
+from tilemlp._building import cache, toolchain
 
 pytestmark = pytest.mark.host
 
@@ -26,9 +27,9 @@ print(layer(torch.zeros(3, 64)).sum().item())
 @pytest.fixture(autouse=True)
 def empty_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("TILEMLP_CACHE", str(tmp_path / "a cache"))
-    _toolchain.find_nvcc.cache_clear()
+    toolchain.find_nvcc.cache_clear()
     yield
-    _toolchain.find_nvcc.cache_clear()
+    toolchain.find_nvcc.cache_clear()
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def no_toolkit(monkeypatch, tmp_path):
     folders = [f for f in os.get_exec_path() if not shutil.which("nvcc", path=f)]
     monkeypatch.setenv("PATH", os.pathsep.join(folders))
     monkeypatch.delenv("CUDA_HOME", raising=False)
-    monkeypatch.setattr(_toolchain, "_USUAL_TOOLKIT", tmp_path / "absent")
+    monkeypatch.setattr(toolchain, "_USUAL_TOOLKIT", tmp_path / "absent")
     if not shutil.which("c++"):
         pytest.skip("the system's nvcc shares a folder with its C++ compiler")
 
@@ -53,7 +54,7 @@ def test_ranks_that_start_together_compile_once(capsys):
     assert outputs == ("0.0\n",) * 2, notices
     assert "".join(notices).count("tilemlp: compiling") == 1
 
-    library = _cache.library_for(SPEC, None)
+    library = cache.library_for(SPEC, None)
     assert capsys.readouterr().err == ""
     assert "libtorch" not in subprocess.check_output(["ldd", library], text=True)
 
@@ -62,32 +63,32 @@ def test_a_missing_compiler_says_what_to_install(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)
     with pytest.raises(RuntimeError, match="apt install gcc"):
-        _cache.library_for(SPEC, None)
+        cache.library_for(SPEC, None)
 
 
 def test_a_missing_nvcc_says_what_to_install(monkeypatch, no_toolkit):
-    monkeypatch.setattr(_toolchain, "_wheel_folders", lambda _: [])
+    monkeypatch.setattr(toolchain, "_wheel_folders", lambda _: [])
     with pytest.raises(RuntimeError, match=r"pip install 'tilemlp\[nvcc\]'"):
-        _cache.library_for(SPEC, (9, 0))
+        cache.library_for(SPEC, (9, 0))
 
 
 def test_a_failed_build_shows_why_and_leaves_no_library(monkeypatch):
     monkeypatch.setenv("CC", "cc -include no_such_header.h")
     with pytest.raises(RuntimeError, match=r"(?s)could not compile.*no_such_header"):
-        _cache.library_for(SPEC, None)
-    assert [path.suffix for path in _cache.folder().glob("*/*")] == [".lock"]
+        cache.library_for(SPEC, None)
+    assert [path.suffix for path in cache.folder().glob("*/*")] == [".lock"]
 
 
 def test_a_cache_that_cannot_be_written(monkeypatch):
     monkeypatch.setenv("TILEMLP_CACHE", f"{__file__}/below-a-file")
     with pytest.raises(RuntimeError, match="Set TILEMLP_CACHE"):
-        _cache.library_for(SPEC, None)
+        cache.library_for(SPEC, None)
 
 
 def test_a_cuda_bundle_builds_and_loads_from_wheels_alone(no_toolkit):
-    if not torch.version.cuda or not _toolchain._wheel_folders("*/bin/nvcc"):
+    if not torch.version.cuda or not toolchain._wheel_folders("*/bin/nvcc"):
         pytest.skip("needs PyTorch for CUDA 13, and the nvcc extra")
-    path = _cache.library_for(BF16_SPEC, (9, 0))
+    path = cache.library_for(BF16_SPEC, (9, 0))
     needed = subprocess.check_output(["ldd", path], text=True, env={"PATH": os.environ["PATH"]})
     cuda_libraries = [line for line in needed.splitlines() if "libcu" in line]
     assert len(cuda_libraries) >= 2

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 from support import Gated, assert_same, block_for, step, tokens, twins
-from tilemlp import _kernels
+from tilemlp._paths import kernels
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
@@ -50,7 +50,7 @@ def test_generated_replays(c_calls, monkeypatch, kind, post_norm, forwards, uses
     def poisoned(kernels, size):
         return torch.full([size], 0xFF, dtype=torch.uint8, device=kernels.device)
 
-    monkeypatch.setattr(_kernels.Kernels, "allocate", poisoned)
+    monkeypatch.setattr(kernels.Kernels, "allocate", poisoned)
     model, plain, _ = twins(Gated(), rows=8, keep=keep)
     x = tokens(20)
     actual = step(model, x, partial(REGIONS[kind], region_around(model, post_norm)))
@@ -79,14 +79,14 @@ def test_generic_replays(kind, post_norm, passes):
 
 @pytest.mark.parametrize("kind", ["none", "early stop", "reentrant"])
 def test_no_buffer_escapes_a_checkpoint_or_outlives_backward(monkeypatch, kind):
-    buffers, allocate = [], _kernels.Kernels.allocate
+    buffers, allocate = [], kernels.Kernels.allocate
 
     def watched(kernels, size):
         buffer = allocate(kernels, size)
         buffers.append(weakref.ref(buffer.untyped_storage()))
         return buffer
 
-    monkeypatch.setattr(_kernels.Kernels, "allocate", watched)
+    monkeypatch.setattr(kernels.Kernels, "allocate", watched)
     model, _, _ = twins(Gated(), keep="all")
     gc.disable()  # memory must not wait for the collector
     try:

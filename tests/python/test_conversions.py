@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support import DEVICE
-from tilemlp import _fp8
+from tilemlp._gathering import fp8
 
 HERE = Path(__file__).resolve().parent
 RUNTIME = HERE.parents[1] / "runtime"
@@ -105,8 +105,8 @@ def test_non_finite_values_stay_so(call, name):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("layout", ["fp8", "mxfp8 by rows", "mxfp8 by columns"])
 def test_the_c_gather_has_the_bytes_of_the_fsdp2_one(call, monkeypatch, layout, dtype, cols, odd):
-    monkeypatch.setattr(_fp8.dist, "all_reduce", lambda *_: None)
-    monkeypatch.setattr(_fp8.dist, "all_gather_into_tensor", lambda to, own, _: to.copy_(own))
+    monkeypatch.setattr(fp8.dist, "all_reduce", lambda *_: None)
+    monkeypatch.setattr(fp8.dist, "all_gather_into_tensor", lambda to, own, _: to.copy_(own))
     weight = (torch.randn(64, cols) * 2.0 ** torch.randint(-20, 3, (64, cols))).to(dtype)
     weight[:32, :32] = 0
     weight[40, -1] = odd
@@ -114,7 +114,7 @@ def test_the_c_gather_has_the_bytes_of_the_fsdp2_one(call, monkeypatch, layout, 
     def turn(matrix):
         return matrix.T.contiguous() if layout == "mxfp8 by columns" else matrix
 
-    recipe = _fp8.FORMATS[layout.split()[0]]
+    recipe = fp8.FORMATS[layout.split()[0]]
     codes, scales = recipe.quantize(turn(weight).float(), SimpleNamespace(size=lambda: 1))
     expected = torch.cat([turn(codes).flatten(), turn(scales).flatten().view(torch.uint8)])
 

@@ -23,7 +23,8 @@ from support import (
 )
 from test_checkpoint import REGIONS, region_around
 from test_models import build, train_step
-from tilemlp import _capi, _generated
+from tilemlp import _capi
+from tilemlp._paths import generated
 from torch import nn
 
 pytestmark = pytest.mark.skipif(not has_fp8(), reason="FP8 needs a Hopper card")
@@ -256,7 +257,7 @@ def test_the_function_refuses_too(units, dtype, words):
 @pytest.mark.parametrize("card", [(8, 0), (8, 9), (10, 0)])
 def test_other_cards_are_refused(monkeypatch, card):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: card)
-    monkeypatch.setattr(_generated, "is_plain", lambda _: True)  # only a fake can be on that card
+    monkeypatch.setattr(generated, "is_plain", lambda _: True)  # only a fake can be on that card
     with torch._subclasses.FakeTensorMode():
         x = torch.empty(16, 16, dtype=BF16, device="cuda")
         with pytest.raises(TypeError, match=f"Hopper card .* is sm_{card[0]}{card[1]}"):

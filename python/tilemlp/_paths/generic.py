@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from tilemlp import _autograd, _sharding
+from tilemlp import _sharding
 from tilemlp._capi import TileKind
+from tilemlp._paths import autograd
+from tilemlp._paths.replay import Circumstances, Slot, module_slots
 from tilemlp._policy import Policy, Size, read_policy
-from tilemlp._replay import Circumstances, Slot, module_slots
 
 Block = Callable[[Tensor], Tensor]
 Edge = tuple[Any, int]  # a node of autograd's graph, and the number of one of its results
@@ -134,7 +135,7 @@ class _Step:
             y_tiles[index].copy_(result)
         return y
 
-    def _tile_grads(self, tile: Tensor, dy: Tensor, wants_dx: bool, first: bool) -> _autograd.Grads:
+    def _tile_grads(self, tile: Tensor, dy: Tensor, wants_dx: bool, first: bool) -> autograd.Grads:
         """Of the tile, and of each parameter."""
         tile = tile.detach().requires_grad_(wants_dx)
         sources = [tile, *self.params] if wants_dx else self.params
@@ -147,7 +148,7 @@ class _Step:
         grads = torch.autograd.grad(result, sources, dy, allow_unused=True)
         return grads if wants_dx else (None, *grads)
 
-    def backward(self, dy: Tensor, saved: list[Tensor], wanted: Sequence[bool]) -> _autograd.Grads:
+    def backward(self, dy: Tensor, saved: list[Tensor], wanted: Sequence[bool]) -> autograd.Grads:
         x = saved[0]
         dx = x.new_empty(x.shape) if wanted[0] else None
         dx_tiles = None if dx is None else self._tiles(dx)
@@ -164,7 +165,7 @@ class _Step:
             for index, param in enumerate(self.params)
         ]
 
-    def _add(self, sums: dict[int, Tensor], grads: _autograd.Grads) -> None:
+    def _add(self, sums: dict[int, Tensor], grads: autograd.Grads) -> None:
         for index, grad in enumerate(grads):
             if grad is None:
                 continue
@@ -192,11 +193,11 @@ def run(
         _sharding.hold_zero3(partitioned)
     count = _sharding.agreed_count(_tile_count(policy, x, params), partitioned, x.device)
     trained = [param for param in params if param.requires_grad]
-    needs_graph = any(_autograd.wanted_grads([x, *trained]))
+    needs_graph = any(autograd.wanted_grads([x, *trained]))
     if count == 1 and not needs_graph:
         return block(x)
     step = _Step(block, trained, count, Circumstances(x.device, slots))
-    return _autograd.record(step, [x, *trained]) if needs_graph else step.forward([x])
+    return autograd.record(step, [x, *trained]) if needs_graph else step.forward([x])
 
 
 @torch.compiler.disable
@@ -232,7 +233,7 @@ def tiled(
     tensors += tensors_in(slots)
 
     called = [] if module is None else list(module.named_modules())[0 if fn is module else 1 :]
-    problem = _autograd.TRANSFORMED if _autograd.is_transformed() else obstacle(called, tensors)
+    problem = autograd.TRANSFORMED if autograd.is_transformed() else obstacle(called, tensors)
     if problem:
         warn_untiled(problem)
         return fn(x)

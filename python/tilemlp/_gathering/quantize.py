@@ -7,20 +7,22 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tilemlp import _generated, _recognise, _sharding
-from tilemlp._forward import installed
-from tilemlp._fp8 import FORMATS
-from tilemlp._gather_weight import QuantizedGatherWeight, unwrapped
-from tilemlp._patch import _require_module
-from tilemlp._standin import linear_sizes
+from tilemlp import _sharding
+from tilemlp._gathering.fp8 import FORMATS
+from tilemlp._gathering.weight import QuantizedGatherWeight, unwrapped
+from tilemlp._patching import recognise
+from tilemlp._patching.forward import installed
+from tilemlp._patching.patch import require_module
+from tilemlp._patching.standin import linear_sizes
+from tilemlp._paths import generated
 
 
 def _mlp_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     for name, module in model.named_modules():
-        if not next(_recognise.formulas(module), None):
+        if not next(recognise.formulas(module), None):
             continue
         forward = installed(module)
-        finding = forward.finding if forward else _recognise.examine(module, type(module).forward)
+        finding = forward.finding if forward else recognise.examine(module, type(module).forward)
         for child_name, child in module.named_children():
             if finding.token_wise and linear_sizes(child):
                 base = child.get_base_layer() if hasattr(child, "get_base_layer") else child  # type: ignore[operator]
@@ -31,7 +33,7 @@ def _weight_of(name: str, layer: nn.Module) -> Tensor:
     weight = layer._parameters.get("weight")
     if weight is None:
         problem = "has no Parameter called weight"
-    elif not isinstance(weight, QuantizedGatherWeight) and not _generated.is_plain(weight):
+    elif not isinstance(weight, QuantizedGatherWeight) and not generated.is_plain(weight):
         problem = f"has a weight that is a {type(weight).__name__}"
     elif weight.dim() != 2 or not weight.is_floating_point() or weight.itemsize < 2:
         problem = f"has a {weight.dtype} weight of shape {tuple(weight.shape)}"
@@ -89,7 +91,7 @@ def quantize_gather(model: nn.Module, format: str) -> list[str]:
     widened again before any product, even one in FP8.
     Calling it again replaces the format.
     """
-    _require_module(model)
+    require_module(model)
     if not isinstance(format, str) or format not in FORMATS:
         names = " or ".join(map(repr, FORMATS))
         raise ValueError(f"tilemlp: format must be {names}, not {format!r}")

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilemlp import _cache
 from tilemlp import _capi as capi
+from tilemlp._building import cache
 from tilemlp._capi import Param
 from tilemlp._policy import Policy
 
@@ -141,7 +141,7 @@ class Kernels:
     def __init__(self, layer: Layer, device: torch.device, tf32: bool) -> None:
         self.layer, self.device = layer, device
         card = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
-        library = capi.Library(_cache.library_for(layer.spec(), card))
+        library = capi.Library(cache.library_for(layer.spec(), card))
         config = library.config(0)
         config.tf32 = tf32
         with self._on_device():

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tilemlp import _standin
-from tilemlp._standin import StandIn, linear_sizes
+from tilemlp._patching import standin
+from tilemlp._patching.standin import StandIn, linear_sizes
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -101,7 +101,7 @@ def _seeded(forward: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Ten
 
 def _why_not_token_wise(stand_in: StandIn, hidden: int, training: bool) -> str | None:
     stand_in.set_training(training)
-    x = _standin.noise(2, 3, hidden)
+    x = standin.noise(2, 3, hidden)
     state = stand_in.state()
     y, random_state = _seeded(stand_in.forward, x)
     if not isinstance(y, Tensor) or y.shape != x.shape:
@@ -137,7 +137,7 @@ def _limits_values(stand_in: StandIn, x: Tensor) -> bool:
 
 def _matches(stand_in: StandIn, formula: Formula, x: Tensor) -> bool:
     """In value and in gradient, which a detach or a custom backward would change."""
-    direction = _standin.noise(*x.shape)
+    direction = standin.noise(*x.shape)
     untouched = torch.get_rng_state()
     results = []
     for forward in (stand_in.forward, partial(formula.evaluate, stand_in.root)):
@@ -154,7 +154,7 @@ def _place_dropouts(stand_in: StandIn, formula: Formula, x: Tensor, y: Tensor) -
     trailing: list[str] = []
     inner: list[str] = []
     for name, part in stand_in.root.named_modules():
-        if isinstance(part, _standin.Dropout):
+        if isinstance(part, standin.Dropout):
             part.marks = True
             is_last = not trailing and _close(stand_in.forward(x.clone()), part.mark(y))
             (trailing if is_last else inner).append(name)
@@ -166,7 +166,7 @@ def _find_formula(stand_in: StandIn, candidates: list[Formula], hidden: int) -> 
     if stand_in.other_tensors:
         return Finding(True, reason=f"it also holds {stand_in.other_tensors[0]}")
     scales = torch.as_tensor(_SCALES, dtype=torch.float64).repeat(max(1, 256 // hidden))
-    x = _standin.noise(1, len(scales), hidden) * scales[:, None]
+    x = standin.noise(1, len(scales), hidden) * scales[:, None]
     stand_in.set_training(False)
     y = stand_in.forward(x.clone())
     for formula in candidates:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-from tilemlp._fp8 import FORMATS
+from tilemlp._gathering.fp8 import FORMATS
 
 _aten = torch.ops.aten
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tilemlp import _autograd, _sharding
+from tilemlp import _sharding
+from tilemlp._paths import autograd
 
 Slot = tuple[MutableMapping[str, Any], str, Any]  # a dictionary, a key, and its value in forward
 
@@ -59,7 +60,7 @@ def _hooks_muted(params: Iterable[Tensor]) -> Iterator[None]:
 class Circumstances:
     def __init__(self, device: torch.device, slots: Sequence[Slot]) -> None:
         self.device, self.slots = device, slots
-        self.autocast_type = _autograd.autocast_type(device)
+        self.autocast_type = autograd.autocast_type(device)
         self.random_state = self._random_state()
 
     def _random_state(self) -> list[Tensor]:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tilemlp import _autograd
 from tilemlp import _capi as capi
-from tilemlp._kernels import DTYPES, FP8_GRAIN, Form, Kernels, kernels_for
+from tilemlp._paths import autograd
+from tilemlp._paths.kernels import DTYPES, FP8_GRAIN, Form, Kernels, kernels_for
 from tilemlp._policy import Policy, Size, read_policy
 
 
@@ -33,7 +33,7 @@ class _Step:
             vars(kept.untyped_storage())["filled"] = True
         return y
 
-    def backward(self, dy: Tensor, saved: list[Tensor], wanted: Sequence[bool]) -> _autograd.Grads:
+    def backward(self, dy: Tensor, saved: list[Tensor], wanted: Sequence[bool]) -> autograd.Grads:
         kept = saved.pop() if self.plan.info.saved_bytes else None
         if kept is not None and "filled" not in vars(kept.untyped_storage()):
             kept = None
@@ -133,7 +133,7 @@ def fp8_size_obstacle(sizes: Sequence[int]) -> str | None:
 
 
 def _fp8_obstacle(x: Tensor, params: Sequence[Tensor]) -> str | None:
-    if (_autograd.autocast_type(x.device) or x.dtype) == torch.float32:
+    if (autograd.autocast_type(x.device) or x.dtype) == torch.float32:
         return "FP8 needs bf16 or fp16 around it, but x is fp32: cast the model, or use autocast"
     sizes = [size for param in params for size in param.shape]
     return fp8_size_obstacle(sizes) or _why_no_fp8_kernels(x.device)
@@ -149,7 +149,7 @@ def obstacle(inputs: Sequence[Tensor], policy: Policy) -> str | None:
             return f"a tensor is a {type(tensor).__name__} with layout {tensor.layout}"
         if tensor.dtype not in DTYPES:
             return f"there are no kernels for {tensor.dtype}"
-        if tensor.dtype != x.dtype and _autograd.autocast_type(x.device) is None:
+        if tensor.dtype != x.dtype and autograd.autocast_type(x.device) is None:
             return f"x is {x.dtype} and a weight is {tensor.dtype}, without autocast"
     return _fp8_obstacle(x, inputs[1:]) if policy.fp8 else None
 
@@ -176,19 +176,19 @@ def run(
     compiled_calls: Tensor | None = None,
 ) -> Tensor:
     """`inputs` is x, the weights from first to last, and their biases if any."""
-    dtype = _autograd.autocast_type(inputs[0].device) or inputs[0].dtype
+    dtype = autograd.autocast_type(inputs[0].device) or inputs[0].dtype
     if torch.compiler.is_compiling():
         # The compiler decides what is saved, and itself drops a replay that nothing needs.
         options = [policy.kind, policy.value, capi.KEEP_NONE, int(policy.fp8)]
         return _forward_op(inputs, compiled_calls, options, activation, layout, weight_order, dtype)
 
     kernels = kernels_for(Form(activation, layout, weight_order, dtype, policy.fp8), inputs)
-    wanted = _autograd.wanted_grads(inputs)
+    wanted = autograd.wanted_grads(inputs)
     plan = kernels.plan_for(policy, inputs, wanted)
     if not any(wanted):
         return kernels.forward(plan, inputs, None)
     kept = [kernels.allocate(plan.info.saved_bytes)] if plan.info.saved_bytes else []
-    return _autograd.record(_Step(kernels, policy, plan), inputs + kept)
+    return autograd.record(_Step(kernels, policy, plan), inputs + kept)
 
 
 def mlp(
@@ -221,6 +221,6 @@ def mlp(
     inputs = [x, *with_biases(weights, biases, "out_in")]
     if problem := obstacle(inputs, policy):
         raise TypeError(f"tilemlp.mlp: {problem}")
-    if not torch.compiler.is_compiling() and _autograd.is_transformed():
-        raise RuntimeError(f"tilemlp.mlp: {_autograd.TRANSFORMED}; tilemlp.MLP can, untiled")
+    if not torch.compiler.is_compiling() and autograd.is_transformed():
+        raise RuntimeError(f"tilemlp.mlp: {autograd.TRANSFORMED}; tilemlp.MLP can, untiled")
     return run(inputs, activation, "ungated" if gate is None else "separate", "out_in", policy)

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tilemlp import _autograd, _children, _generated, _generic, _recognise, _replay, _sharding
+from tilemlp import _sharding
+from tilemlp._patching import children, recognise
+from tilemlp._patching.standin import linear_sizes
+from tilemlp._paths import autograd, generated, generic, replay
 from tilemlp._policy import Policy
-from tilemlp._standin import linear_sizes
 
 # Accelerate's hook takes over `forward`, and calls what it found there as `_old_forward`.
 _SLOTS = ("_old_forward", "forward")
@@ -64,7 +66,7 @@ class Forward:
             self.rebound = present.__func__
         self._examine()
         if present is not None and self.rebound is None:
-            self.finding = _recognise.Finding(False, reason="something else replaced its forward")
+            self.finding = recognise.Finding(False, reason="something else replaced its forward")
 
     @property
     def __code__(self) -> CodeType:
@@ -72,7 +74,7 @@ class Forward:
         return (self.rebound or type(self.module).forward).__code__
 
     def _examine(self) -> None:
-        self.finding = _recognise.examine(self.module, self.rebound or type(self.module).forward)
+        self.finding = recognise.examine(self.module, self.rebound or type(self.module).forward)
         self.settings = list(_settings(self.module))
         self.child_count = len(self.module._modules)
 
@@ -105,16 +107,16 @@ class Forward:
         is_training = training or self.module.training
         if finding.formula is None or (is_training and not finding.holds_in_training):
             return finding.reason
-        return _children.obstacle(self.module, finding.formula, training)
+        return children.obstacle(self.module, finding.formula, training)
 
     def why_not_tiled(self, tensors: list[Tensor]) -> str | None:
         if not self.finding.token_wise:
             return self.finding.reason
-        children = list(self.module.named_modules())[1:]
-        if problem := _generic.obstacle(children, tensors):
+        parts = list(self.module.named_modules())[1:]
+        if problem := generic.obstacle(parts, tensors):
             return problem
         # This is how PEFT gives each sequence, or each position, an adapter of its own.
-        if any(child._forward_pre_hooks_with_kwargs for _, child in children):
+        if any(child._forward_pre_hooks_with_kwargs for _, child in parts):
             return "a hook passes its layers arguments that may differ from token to token"
         return None
 
@@ -146,19 +148,19 @@ class Forward:
         problem = self.why_not_generated()
         if problem is not None or formula is None:
             return None, problem or ""
-        params, order = _children.params(module, formula)
-        if problem := _generated.obstacle([x, *params], self.policy):
+        params, order = children.params(module, formula)
+        if problem := generated.obstacle([x, *params], self.policy):
             return None, problem
         activation, calls = formula.spec_activation(), self.compiled_calls
-        y = _generated.run([x, *params], activation, formula.layout, order, self.policy, calls)
+        y = generated.run([x, *params], activation, formula.layout, order, self.policy, calls)
         for name in formula.trailing:
             y = module.get_submodule(name)(y)
         return y, ""
 
     @torch.compiler.disable
     def _choose(self, x: Tensor) -> Tensor:
-        if _autograd.is_transformed():
-            return self._untiled(_autograd.TRANSFORMED, (x,), {})
+        if autograd.is_transformed():
+            return self._untiled(autograd.TRANSFORMED, (x,), {})
         if x.is_nested:
             return self._untiled("its input is a nested tensor", (x,), {})
         if self._is_stale():
@@ -171,14 +173,14 @@ class Forward:
             return y
 
         self._refuse_if_fp8(reason)
-        slots = _replay.module_slots(self.module)
-        tensors = _generic.tensors_in(slots)
+        slots = replay.module_slots(self.module)
+        tensors = generic.tensors_in(slots)
         if problem := self.why_not_tiled([x, *tensors]):
             return self._untiled(problem, (x,), {})
         formula = self.finding.formula
         if formula is not None and self.finding.holds_in_training:
-            slots += _children.without_last_product(self.module, formula)
-        y = _generic.run(self.own, x, tensors, slots, self.policy)
+            slots += children.without_last_product(self.module, formula)
+        y = generic.run(self.own, x, tensors, slots, self.policy)
         self.calls["generic"] += 1
         self.reason = reason
         return y
@@ -186,7 +188,7 @@ class Forward:
     @torch.compiler.disable
     def _untiled(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._refuse_if_fp8(reason)
-        _generic.warn_untiled(reason)
+        generic.warn_untiled(reason)
         self.calls["untiled"] += 1
         self.reason = reason
         return self.own(*args, **kwargs)

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
-from tilemlp import _autograd, _generated, _sharding
-from tilemlp._recognise import Formula
-from tilemlp._replay import Slot
+from tilemlp import _sharding
+from tilemlp._patching.recognise import Formula
+from tilemlp._paths import autograd, generated
+from tilemlp._paths.replay import Slot
 
 
 def weight_order(layer: nn.Module) -> str | None:
@@ -71,7 +72,7 @@ def params(module: nn.Module, formula: Formula) -> tuple[list[Tensor], str]:
     order = weight_order(layers[0])
     assert order is not None
     weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
-    return _generated.with_biases(weights, biases, order), order
+    return generated.with_biases(weights, biases, order), order
 
 
 class _GradientOnly(torch.autograd.Function):
@@ -83,7 +84,7 @@ class _GradientOnly(torch.autograd.Function):
         return x.new_zeros(*x.shape[:-1], weight.shape[0])
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> _autograd.Grads:
+    def backward(ctx: Any, dy: Tensor) -> autograd.Grads:
         (x, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
         dy_rows = dy.flatten(0, -2)
         return (
@@ -108,12 +109,12 @@ def without_last_product(module: nn.Module, formula: Formula) -> list[Slot]:
     after = [(n, m) for n, m in module.named_modules() if n and n.partition(".")[0] not in before]
     if weight_order(layer) != "out_in" or _first_intercepted(after) is not None:
         return []
-    if _has_global_hooks() or not _generated.is_plain(layer.weight):
+    if _has_global_hooks() or not generated.is_plain(layer.weight):
         return []
 
     def forward(x: Tensor) -> Tensor:
         tensors = [x, layer.weight, layer.bias]
-        if (dtype := _autograd.autocast_type(x.device)) and x.dtype != torch.float64:
+        if (dtype := autograd.autocast_type(x.device)) and x.dtype != torch.float64:
             tensors = [None if tensor is None else tensor.to(dtype) for tensor in tensors]
         return _GradientOnly.apply(*tensors)
 

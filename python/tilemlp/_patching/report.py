@@ -2,7 +2,7 @@
 
 import re
 
-from tilemlp._forward import Forward, installed
+from tilemlp._patching.forward import Forward, installed
 
 
 class Report:

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tilemlp import _generator, _toolchain
+from tilemlp._building import generator, toolchain
 
 Capability = tuple[int, int]
 
@@ -28,14 +28,14 @@ def _say(message: str) -> None:
     print(f"tilemlp: {message}", file=sys.stderr, flush=True)
 
 
-def _build(files: Mapping[str, str], recipe: _toolchain.Recipe, library: Path) -> None:
+def _build(files: Mapping[str, str], recipe: toolchain.Recipe, library: Path) -> None:
     with tempfile.TemporaryDirectory(prefix="building-", dir=library.parent) as scratch:
         for name, text in files.items():
             path = Path(scratch, name)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, encoding="utf-8")
 
-        def run(command: _toolchain.Command) -> None:
+        def run(command: toolchain.Command) -> None:
             done = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
             if done.returncode:
                 raise RuntimeError(
@@ -47,16 +47,16 @@ def _build(files: Mapping[str, str], recipe: _toolchain.Recipe, library: Path) -
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(run, recipe.compiles))
         run(recipe.link)
-        Path(scratch, _toolchain.LIBRARY).replace(library)  # so it is whole, or absent
+        Path(scratch, toolchain.LIBRARY).replace(library)  # so it is whole, or absent
 
 
 def library_for(spec: Mapping[str, object], card: Capability | None) -> Path:
     """The shared library of a spec, for one kind of card or for the CPU."""
     name, target = spec["name"], "cuda" if card else "cpu"
-    files = _generator.generate(spec, target)
+    files = generator.generate(spec, target)
     sources = [f"{name}_cuda.cu" if card else f"{name}_cpu.c", f"{name}_program.c"]
     sources += sorted(path for path in files if path.startswith("runtime/") and path.endswith(".c"))
-    recipe = _toolchain.for_cuda(sources, card) if card else _toolchain.for_cpu(sources)
+    recipe = toolchain.for_cuda(sources, card) if card else toolchain.for_cpu(sources)
 
     inputs = (sorted(files.items()), recipe, platform.machine(), platform.libc_ver())
     digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:20]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-_PACKAGE = Path(__file__).resolve().parent
+_PACKAGE = Path(__file__).resolve().parents[1]
 
 # A wheel carries gen/, templates/ and runtime/ inside the package; a checkout has them at its root.
 ROOT = _PACKAGE / "_compiler" if (_PACKAGE / "_compiler").is_dir() else _PACKAGE.parents[1]

@@ -5,12 +5,14 @@ import warnings
 
 from torch import Tensor, nn
 
-from tilemlp import _generated, _recognise, _sharding
-from tilemlp._forward import Forward, installed
-from tilemlp._kernels import DTYPES
+from tilemlp import _sharding
+from tilemlp._patching import recognise
+from tilemlp._patching.forward import Forward, installed
+from tilemlp._patching.report import Report
+from tilemlp._patching.standin import linear_sizes
+from tilemlp._paths import generated
+from tilemlp._paths.kernels import DTYPES
 from tilemlp._policy import Policy, Size, read_policy
-from tilemlp._report import Report
-from tilemlp._standin import linear_sizes
 
 _NAMED_LIKE_AN_MLP = re.compile(r"mlp|feed_?forward|ffn", re.IGNORECASE)
 
@@ -31,11 +33,11 @@ def _why_not_generated(forward: Forward) -> str | None:
             return f"there are no kernels for {param.dtype}"
         marks = ("_is_flat_param", "fsdp_pre_all_gather")  # FSDP1's, and `quantize_gather`'s
         is_shard = _sharding.is_distributed(param) or any(hasattr(param, mark) for mark in marks)
-        if not is_shard and not _generated.is_plain(param):
+        if not is_shard and not generated.is_plain(param):
             return f"a weight is a {type(param).__name__}"
     if forward.policy.fp8 and (formula := forward.finding.formula):
         down = getattr(forward.module, formula.linears[-1])
-        return _generated.fp8_size_obstacle(linear_sizes(down) or ())
+        return generated.fp8_size_obstacle(linear_sizes(down) or ())
     return None
 
 
@@ -60,7 +62,7 @@ def _visit(
     if _is_routed(name, module):
         report.skipped[name] = "routed experts are not supported"
         return
-    if next(_recognise.formulas(module), None):
+    if next(recognise.formulas(module), None):
         forward = Forward(module, policy)
         if forward.finding.token_wise:
             _enter(report, name, forward)
@@ -76,7 +78,7 @@ def _visit(
         _visit(report, f"{name}.{child_name}" if name else child_name, child, policy, seen)
     found_nothing = all(is_new) and entries == len(report._forwards) + len(report.skipped)
     if found_nothing and _NAMED_LIKE_AN_MLP.search(type(module).__name__):
-        report.skipped.setdefault(name, _recognise.NOT_AN_MLP)
+        report.skipped.setdefault(name, recognise.NOT_AN_MLP)
 
 
 def _require_generated(report: Report) -> None:
@@ -89,7 +91,7 @@ def _require_generated(report: Report) -> None:
         )
 
 
-def _require_module(model: object) -> None:
+def require_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"tilemlp: expected a torch.nn.Module, got {type(model).__name__}")
 
@@ -110,7 +112,7 @@ def patch(
     to spare recomputing. With `compute="fp8"` every product is in FP8, and an MLP that cannot do
     that raises an error, here or when it is called.
     """
-    _require_module(model)
+    require_module(model)
     report, policy = Report(), read_policy(budget, rows, count, keep, compute)
     _visit(report, "", model, policy, set())
     if policy.fp8:
@@ -128,7 +130,7 @@ def patch(
 
 def unpatch(model: nn.Module) -> None:
     """Gives every patched module in `model` its own forward back."""
-    _require_module(model)
+    require_module(model)
     for module in model.modules():
         if forward := installed(module):
             forward.remove()

@@ -1,0 +1,1 @@
+"""Has FSDP2 gather the weights of MLPs as FP8."""
