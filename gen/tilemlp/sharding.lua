@@ -30,6 +30,7 @@ function sharding.extend(spec, contents)
     return
   end
   contents:copy_folder("runtime/ranks/", "runtime/ranks/")
+  contents:copy_folder("runtime/ranks/core/", "runtime/ranks/core/")
   for _, word in ipairs(target.others) do
     for _, path in ipairs(contents:matching("^runtime/ranks/.*" .. word)) do
       origins[path] = nil

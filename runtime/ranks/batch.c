@@ -26,12 +26,12 @@ static tilemlp_status negotiate(tilemlp_ranks *ranks, const tilemlp_batch_option
 
 tilemlp_status tilemlp_ranks_agree(tilemlp_ranks *ranks, const tilemlp_batch_options *options,
                                    tilemlp_batch **batch) {
-  if (!ranks) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "ranks is null");
+  if (!ranks) return tilemlp_error(TILEMLP_BAD_ARGUMENT, "ranks is null");
   if (batch) *batch = NULL;
   tilemlp_batch *made = calloc(1, sizeof *made + ((size_t)ranks->kind_count * sizeof *made->plans));
-  tilemlp_status status = tilemlp_check_struct(options, sizeof *options, "options");
-  if (!batch) status = tilemlp_fail(TILEMLP_BAD_ARGUMENT, "the batch pointer is null");
-  if (!made) status = tilemlp_fail(TILEMLP_OUT_OF_MEMORY, "no host memory for a micro-batch");
+  tilemlp_status status = tilemlp_check_size(options, sizeof *options, "options");
+  if (!batch) status = tilemlp_error(TILEMLP_BAD_ARGUMENT, "the batch pointer is null");
+  if (!made) status = tilemlp_error(TILEMLP_OUT_OF_MEMORY, "no host memory for a micro-batch");
 
   /* Without these there can be no batch, but the others still have to hear of it. */
   tilemlp_demand demand = {0, INT64_MAX, 1};
@@ -53,14 +53,13 @@ tilemlp_status tilemlp_ranks_agree(tilemlp_ranks *ranks, const tilemlp_batch_opt
 }
 
 tilemlp_status tilemlp_batch_describe(const tilemlp_batch *batch, tilemlp_batch_info *info) {
-  if (!batch) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "batch is null");
-  TILEMLP_TRY(tilemlp_check_struct(info, sizeof *info, "info"));
+  if (!batch) return tilemlp_error(TILEMLP_BAD_ARGUMENT, "batch is null");
+  TILEMLP_TRY(tilemlp_check_size(info, sizeof *info, "info"));
   const bool split = tilemlp_is_split(batch->ranks);
   *info = (tilemlp_batch_info){.size = sizeof *info, .tiles = batch->tiles, .rows = batch->rows};
   for (int32_t kind = batch->ranks->kind_count - 1; kind >= 0; kind--) {
-    if (!batch->plans[kind].context) continue;
-    tilemlp_plan_info plan = TILEMLP_INIT(tilemlp_plan_info);
-    TILEMLP_TRY(tilemlp_plan_describe(&batch->plans[kind], &plan));
+    if (!batch->plans[kind]) continue;
+    const tilemlp_plan_info plan = batch->plans[kind]->info;
     info->workspace_bytes = tilemlp_max(info->workspace_bytes, plan.workspace_bytes);
     info->saved_bytes =
         tilemlp_max(info->saved_bytes, plan.saved_bytes * (split ? batch->tiles : 1));
@@ -77,7 +76,7 @@ static void end_forgotten_uses(tilemlp_ranks *ranks) {
     tilemlp_parameter *one = &ranks->parameters[i];
     for (int pass = 0; pass <= TILEMLP_BACKWARD; pass++) {
       if (one->uses[pass] == 0) continue;
-      tilemlp_note(ranks, tilemlp_fail(TILEMLP_BAD_USAGE, "%s was never released", one->name));
+      tilemlp_note(ranks, tilemlp_error(TILEMLP_BAD_USAGE, "%s was never released", one->name));
       ranks->groups[one->group].running -= one->uses[pass];
       one->uses[pass] = 0;
     }
@@ -99,14 +98,14 @@ static tilemlp_status settle(tilemlp_ranks *ranks) {
 }
 
 tilemlp_status tilemlp_ranks_finish(tilemlp_batch *batch) {
-  if (!batch) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "batch is null");
+  if (!batch) return tilemlp_error(TILEMLP_BAD_ARGUMENT, "batch is null");
   tilemlp_ranks *ranks = batch->ranks;
   const bool stale = batch->abandoned_steps != ranks->abandoned_steps;
   const bool trains = !batch->options.evaluation && !stale;
   const bool had_backward = ranks->in_backward == batch;
   if (trains && ranks->in_backward && !had_backward) {
-    tilemlp_note(ranks, tilemlp_fail(TILEMLP_BAD_USAGE,
-                                     "finish the micro-batch that is in its backward pass first"));
+    tilemlp_note(ranks, tilemlp_error(TILEMLP_BAD_USAGE,
+                                      "finish the micro-batch that is in its backward pass first"));
   }
   end_forgotten_uses(ranks);
   if (trains) tilemlp_flush_gradients(batch);
@@ -116,9 +115,11 @@ tilemlp_status tilemlp_ranks_finish(tilemlp_batch *batch) {
   if (verdict.code != TILEMLP_OK || (stale && had_backward)) abandon_step(ranks);
   if (trains && !batch->options.accumulate) tilemlp_forget_gradients(ranks);
   if (verdict.code == TILEMLP_OK && stale) {
-    verdict = tilemlp_fail(TILEMLP_BAD_USAGE, "this micro-batch belongs to a step that has failed");
+    verdict =
+        tilemlp_error(TILEMLP_BAD_USAGE, "this micro-batch belongs to a step that has failed");
   }
   if (had_backward) ranks->in_backward = NULL;
+  for (int32_t i = 0; i < ranks->kind_count; i++) tilemlp_drop_plan(batch->plans[i]);
   free(batch->awaited);
   free(batch);
   return verdict;

@@ -23,7 +23,7 @@ static tilemlp_buffer *add_buffer(tilemlp_ranks *ranks, int64_t bytes, const cha
   tilemlp_buffer *buffer = data ? calloc(1, sizeof *buffer) : NULL;
   if (!buffer) {
     tilemlp_free(ranks, data);
-    tilemlp_note_fatal(ranks, tilemlp_fail(TILEMLP_OUT_OF_MEMORY, "no host memory"));
+    tilemlp_note_fatal(ranks, tilemlp_error(TILEMLP_OUT_OF_MEMORY, "no host memory"));
     return NULL;
   }
   *buffer = (tilemlp_buffer){.next = ranks->buffers, .data = data, .bytes = bytes};

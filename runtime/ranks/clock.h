@@ -6,7 +6,7 @@
 #define _POSIX_C_SOURCE 200809L
 #endif
 
-#include "tilemlp_internal.h"
+#include "core/status.h"
 
 #include <sched.h>
 #include <time.h>
@@ -21,10 +21,10 @@ static inline double tilemlp_now(void) {
 static inline tilemlp_status tilemlp_keep_waiting(double since, double timeout_seconds) {
   (void)sched_yield();
   if (tilemlp_now() - since <= timeout_seconds) return tilemlp_ok();
-  return tilemlp_fail(TILEMLP_TIMEOUT,
-                      "timed out after %g s: another rank has died, has not arrived, or has made "
-                      "different calls",
-                      timeout_seconds);
+  return tilemlp_error(TILEMLP_TIMEOUT,
+                       "timed out after %g s: another rank has died, has not arrived, or has made "
+                       "different calls",
+                       timeout_seconds);
 }
 
 #endif

@@ -5,8 +5,10 @@
 #ifndef TILEMLP_RANKS_INTERNAL_H
 #define TILEMLP_RANKS_INTERNAL_H
 
+#include "core/integers.h"
+#include "core/layer.h"
+#include "core/status.h"
 #include "device.h"
-#include "tilemlp_internal.h"
 #include "tilemlp_ranks.h"
 
 enum { TILEMLP_NAME_BYTES = 96 };
@@ -77,18 +79,22 @@ typedef struct tilemlp_group {
   void *arrived; /* event: those of its parameters that travel as they are */
 } tilemlp_group;
 
-/* Plans are plain data, so they are copied rather than shared. */
-typedef struct tilemlp_cached_plan {
-  tilemlp_plan_options asked;
-  tilemlp_plan plan; /* its context is NULL while there is none */
-} tilemlp_cached_plan;
+/* A plan lives for as long as a cache or a micro-batch holds it. */
+typedef struct tilemlp_shared_plan {
+  tilemlp_plan *plan;
+  tilemlp_plan_options options;
+  tilemlp_plan_info info;
+  int32_t holders;
+} tilemlp_shared_plan;
 
 /* MLPs of one spec that want the same gradients share a context and plans. */
 typedef struct tilemlp_kind {
   tilemlp_bundle bundle;
   tilemlp_context *context;
+  tilemlp_context_info info;
+  tilemlp_layer_facts facts;
   bool frozen[TILEMLP_MAX_PARAMS], no_dx;
-  tilemlp_cached_plan proposed, agreed;
+  tilemlp_shared_plan *proposed, *agreed;
 } tilemlp_kind;
 
 typedef struct tilemlp_mlp {
@@ -164,7 +170,7 @@ struct tilemlp_batch {
   int32_t awaited_count;
   bool replays; /* it has had a replay */
 
-  tilemlp_plan plans[]; /* by kind */
+  tilemlp_shared_plan *plans[]; /* by kind; NULL where planning failed */
 };
 
 static inline bool tilemlp_has_failed(const tilemlp_ranks *ranks) {
@@ -252,8 +258,8 @@ void tilemlp_release_groups(tilemlp_ranks *ranks);
 
 /* ---- quantized.c ---- */
 
-tilemlp_travel tilemlp_choose_travel(const tilemlp_context *context, int param,
-                                     tilemlp_gather format, bool no_dx);
+tilemlp_travel tilemlp_choose_travel(const tilemlp_kind *kind, int param, tilemlp_gather format,
+                                     bool no_dx);
 
 /* For a weight that another MLP uses too. */
 void tilemlp_share_travel(tilemlp_travel *first, const tilemlp_travel *other);
@@ -296,6 +302,8 @@ void tilemlp_flush_gradients(const tilemlp_batch *batch);
 void tilemlp_forget_gradients(tilemlp_ranks *ranks);
 
 /* ---- plans.c ---- */
+
+void tilemlp_drop_plan(tilemlp_shared_plan *shared);
 
 void tilemlp_propose_tiles(tilemlp_ranks *ranks, const tilemlp_batch_options *options,
                            tilemlp_demand *demand);

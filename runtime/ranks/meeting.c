@@ -30,8 +30,8 @@ static void exchange_reports(tilemlp_ranks *ranks) {
 static tilemlp_status find_stranger(const tilemlp_ranks *ranks) {
   for (int32_t rank = 0; rank < ranks->count; rank++) {
     if (ranks->reports[rank].magic == MAGIC) continue;
-    return tilemlp_fail(TILEMLP_PEER_ERROR,
-                        "rank %" PRId32 " is out of step: it has made different calls", rank);
+    return tilemlp_error(TILEMLP_PEER_ERROR,
+                         "rank %" PRId32 " is out of step: it has made different calls", rank);
   }
   return tilemlp_ok();
 }
@@ -42,8 +42,8 @@ static tilemlp_status find_failure(const tilemlp_ranks *ranks) {
   while (rank < ranks->count && ranks->reports[rank].failure.code == TILEMLP_OK) rank++;
   if (rank == ranks->count) return tilemlp_ok();
   const tilemlp_status *failure = &ranks->reports[rank].failure;
-  return tilemlp_fail(rank == ranks->rank ? failure->code : TILEMLP_PEER_ERROR,
-                      "rank %" PRId32 ": %s", rank, failure->message);
+  return tilemlp_error(rank == ranks->rank ? failure->code : TILEMLP_PEER_ERROR,
+                       "rank %" PRId32 ": %s", rank, failure->message);
 }
 
 static tilemlp_status find_difference(const tilemlp_ranks *ranks) {
@@ -55,17 +55,17 @@ static tilemlp_status find_difference(const tilemlp_ranks *ranks) {
   for (int topic = 0; topic < TILEMLP_TOPICS; topic++) {
     for (int32_t rank = 1; rank < ranks->count; rank++) {
       if (reports[rank].hashes[topic] == reports[0].hashes[topic]) continue;
-      return tilemlp_fail(TILEMLP_PEER_ERROR, "rank %" PRId32 " differs from rank 0 in its %s",
-                          rank, topics[topic]);
+      return tilemlp_error(TILEMLP_PEER_ERROR, "rank %" PRId32 " differs from rank 0 in its %s",
+                           rank, topics[topic]);
     }
   }
   for (int32_t rank = 1; ranks->config.replicated_tokens && rank < ranks->count; rank++) {
     const int32_t first = rank - (rank % ranks->config.tensor.ranks);
     if (reports[rank].demand.tokens == reports[first].demand.tokens) continue;
-    return tilemlp_fail(TILEMLP_PEER_ERROR,
-                        "tokens are replicated, but rank %" PRId32 " has %" PRId64
-                        " and rank %" PRId32 " has %" PRId64,
-                        rank, reports[rank].demand.tokens, first, reports[first].demand.tokens);
+    return tilemlp_error(TILEMLP_PEER_ERROR,
+                         "tokens are replicated, but rank %" PRId32 " has %" PRId64
+                         " and rank %" PRId32 " has %" PRId64,
+                         rank, reports[rank].demand.tokens, first, reports[first].demand.tokens);
   }
   return tilemlp_ok();
 }
@@ -74,8 +74,8 @@ static tilemlp_status judge(tilemlp_ranks *ranks) {
   if (ranks->broken.code == TILEMLP_OK) tilemlp_note_fatal(ranks, find_stranger(ranks));
   if (ranks->broken.code != TILEMLP_OK) {
     /* An earlier failure here is the likely reason why the others never came. */
-    return tilemlp_fail(ranks->broken.code, "rank %" PRId32 ": %s", ranks->rank,
-                        ranks->failure.message);
+    return tilemlp_error(ranks->broken.code, "rank %" PRId32 ": %s", ranks->rank,
+                         ranks->failure.message);
   }
   TILEMLP_TRY(find_failure(ranks));
   return find_difference(ranks);

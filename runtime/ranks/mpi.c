@@ -13,7 +13,7 @@ static tilemlp_status from_mpi(int error) {
   char text[MPI_MAX_ERROR_STRING] = "";
   int length = 0;
   (void)MPI_Error_string(error, text, &length);
-  return tilemlp_fail(TILEMLP_DEVICE_ERROR, "MPI failed: %s", text);
+  return tilemlp_error(TILEMLP_DEVICE_ERROR, "MPI failed: %s", text);
 }
 
 /* MPI has no 16-bit floats, so they travel as integers: fp16 signed, and bf16 unsigned. */
@@ -73,8 +73,8 @@ static tilemlp_status run(void *state, const tilemlp_collective *job) {
   TILEMLP_TRY(from_mpi(MPI_Comm_rank(comm, &rank)));
   TILEMLP_TRY(from_mpi(MPI_Comm_size(comm, &ranks)));
   if (job->count > INT_MAX / (job->kind == TILEMLP_REDUCE_SCATTER ? ranks : 1)) {
-    return tilemlp_fail(TILEMLP_UNSUPPORTED, "%" PRId64 " elements a rank are too many for MPI",
-                        job->count);
+    return tilemlp_error(TILEMLP_UNSUPPORTED, "%" PRId64 " elements a rank are too many for MPI",
+                         job->count);
   }
   if (job->kind == TILEMLP_ALL_GATHER) return gather(comm, rank, job);
 
@@ -92,9 +92,9 @@ static tilemlp_status run(void *state, const tilemlp_collective *job) {
 tilemlp_status tilemlp_mpi_communicator(MPI_Comm comm, tilemlp_communicator *communicator) {
   int initialized = 0;
   TILEMLP_TRY(from_mpi(MPI_Initialized(&initialized)));
-  if (!initialized) return tilemlp_fail(TILEMLP_BAD_USAGE, "call MPI_Init first");
-  if (comm == MPI_COMM_NULL) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "comm is MPI_COMM_NULL");
-  if (!communicator) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "communicator is null");
+  if (!initialized) return tilemlp_error(TILEMLP_BAD_USAGE, "call MPI_Init first");
+  if (comm == MPI_COMM_NULL) return tilemlp_error(TILEMLP_BAD_ARGUMENT, "comm is MPI_COMM_NULL");
+  if (!communicator) return tilemlp_error(TILEMLP_BAD_ARGUMENT, "communicator is null");
 
   /* The Fortran handle is an integer in every MPI, so it fits in `state`. */
   tilemlp_communicator made = {.state = (void *)(intptr_t)MPI_Comm_c2f(comm), .run = run};

@@ -5,8 +5,8 @@
 
 static tilemlp_status from_nccl(ncclComm_t comm, ncclResult_t result) {
   if (result == ncclSuccess || result == ncclInProgress) return tilemlp_ok();
-  return tilemlp_fail(TILEMLP_DEVICE_ERROR, "NCCL failed: %s. %s", ncclGetErrorString(result),
-                      ncclGetLastError(comm));
+  return tilemlp_error(TILEMLP_DEVICE_ERROR, "NCCL failed: %s. %s", ncclGetErrorString(result),
+                       ncclGetLastError(comm));
 }
 
 static ncclResult_t current_state(ncclComm_t comm) {
@@ -43,11 +43,11 @@ static tilemlp_status poll_failure(void *comm) {
 }
 
 tilemlp_status tilemlp_nccl_communicator(ncclComm_t comm, tilemlp_communicator *communicator) {
-  if (!comm) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "comm is null");
-  if (!communicator) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "communicator is null");
+  if (!comm) return tilemlp_error(TILEMLP_BAD_ARGUMENT, "comm is null");
+  if (!communicator) return tilemlp_error(TILEMLP_BAD_ARGUMENT, "communicator is null");
   if (current_state(comm) == ncclInProgress) {
-    return tilemlp_fail(TILEMLP_BAD_USAGE,
-                        "comm is still starting: poll ncclCommGetAsyncError until it is ready");
+    return tilemlp_error(TILEMLP_BAD_USAGE,
+                         "comm is still starting: poll ncclCommGetAsyncError until it is ready");
   }
   tilemlp_communicator made = {.state = comm, .run = run, .poll = poll_failure};
   TILEMLP_TRY(from_nccl(comm, ncclCommUserRank(comm, &made.rank)));

@@ -4,6 +4,7 @@
 #include "internal.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 /* Tall enough for full speed, and short enough that most collectives have a tile to hide behind. */
@@ -12,22 +13,21 @@ enum { AUTO_TILE_TOKENS = 4096 };
 static tilemlp_tile_policy policy_of(const tilemlp_kind *kind,
                                      const tilemlp_batch_options *options) {
   const bool from_spec = options->tile.kind == TILEMLP_TILE_SPEC && options->tile.value == 0;
-  return from_spec ? kind->context->layer->tile : options->tile;
+  return from_spec ? kind->facts.tile : options->tile;
 }
 
 static tilemlp_plan_options whole_options(const tilemlp_ranks *ranks, const tilemlp_kind *kind,
                                           const tilemlp_batch_options *batch) {
-  const tilemlp_context *context = kind->context;
   tilemlp_plan_options options = TILEMLP_INIT(tilemlp_plan_options);
   options.tokens = batch->tokens;
   options.tile = policy_of(kind, batch);
-  options.keep = batch->keep == TILEMLP_KEEP_SPEC ? context->layer->keep : batch->keep;
+  options.keep = batch->keep == TILEMLP_KEEP_SPEC ? kind->facts.keep : batch->keep;
   options.path = batch->path;
   if (batch->evaluation) return options;
-  options.dx = kind->no_dx ? TILEMLP_NONE : context->layer->dtype;
+  options.dx = kind->no_dx ? TILEMLP_NONE : kind->info.dtype;
   for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) {
-    if (context->shapes[i].rows == 0 || kind->frozen[i]) continue;
-    options.grads[i] = tilemlp_grad_dtype(ranks, context->layer->dtype);
+    if (kind->info.shapes[i].rows == 0 || kind->frozen[i]) continue;
+    options.grads[i] = tilemlp_grad_dtype(ranks, kind->info.dtype);
   }
   return options;
 }
@@ -61,15 +61,24 @@ static bool same_options(const tilemlp_plan_options *a, const tilemlp_plan_optio
          memcmp(a->grads, b->grads, sizeof a->grads) == 0;
 }
 
+void tilemlp_drop_plan(tilemlp_shared_plan *shared) {
+  if (!shared || --shared->holders > 0) return;
+  tilemlp_plan_destroy(shared->plan);
+  free(shared);
+}
+
 /* The GPU is idle while a step is planned, and most steps are like the last. */
-static tilemlp_status plan(const tilemlp_kind *kind, tilemlp_cached_plan *cache,
+static tilemlp_status plan(const tilemlp_kind *kind, tilemlp_shared_plan **cache,
                            tilemlp_plan_options options) {
-  if (cache->plan.context && same_options(&cache->asked, &options)) return tilemlp_ok();
-  tilemlp_plan *made = NULL;
-  TILEMLP_TRY(tilemlp_plan_create(kind->context, &options, &made));
-  *cache = (tilemlp_cached_plan){options, *made};
-  tilemlp_plan_destroy(made);
-  return tilemlp_ok();
+  if (*cache && same_options(&(*cache)->options, &options)) return tilemlp_ok();
+  tilemlp_shared_plan *made = malloc(sizeof *made);
+  if (!made) return tilemlp_error(TILEMLP_OUT_OF_MEMORY, "no host memory for a plan");
+  *made = (tilemlp_shared_plan){NULL, options, TILEMLP_INIT(tilemlp_plan_info), 1};
+  tilemlp_status status = tilemlp_plan_create(kind->context, &options, &made->plan);
+  if (status.code == TILEMLP_OK) status = tilemlp_plan_describe(made->plan, &made->info);
+  tilemlp_drop_plan(status.code == TILEMLP_OK ? *cache : made);
+  if (status.code == TILEMLP_OK) *cache = made;
+  return status;
 }
 
 /* The tallest tile whose rows take at most half of what the budget leaves, and whose plan fits. */
@@ -89,12 +98,12 @@ static tilemlp_status fit_budget(const tilemlp_ranks *ranks, tilemlp_kind *kind,
   if (status.code != TILEMLP_TOO_SMALL) return status;
   smallest.tile = (tilemlp_tile_policy){TILEMLP_TILE_ROWS, 1};
   TILEMLP_TRY(plan(kind, &kind->proposed, smallest));
-  return tilemlp_fail(TILEMLP_TOO_SMALL,
-                      "the budget of %" PRId64 " bytes is too small for one tile: %" PRId64
-                      " bytes are enough for %s",
-                      budget,
-                      tilemlp_exchange_bytes(ranks, 1) + kind->proposed.plan.workspace_bytes,
-                      kind->context->layer->name);
+  return tilemlp_error(TILEMLP_TOO_SMALL,
+                       "the budget of %" PRId64 " bytes is too small for one tile: %" PRId64
+                       " bytes are enough for %s",
+                       budget,
+                       tilemlp_exchange_bytes(ranks, 1) + kind->proposed->info.workspace_bytes,
+                       kind->info.name);
 }
 
 /* The demand is made even if the options are wrong: without a meeting this rank goes on, and has to
@@ -121,8 +130,8 @@ static tilemlp_status propose_split(const tilemlp_ranks *ranks, tilemlp_kind *ki
 static tilemlp_status check_tokens(const tilemlp_batch_options *options) {
   const int64_t most = options->most_tokens ? options->most_tokens : INT64_C(1) << 36;
   if (options->tokens >= 0 && options->tokens <= most) return tilemlp_ok();
-  return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "tokens is %" PRId64 ", but must be 0 to %s%" PRId64,
-                      options->tokens, options->most_tokens ? "most_tokens, " : "", most);
+  return tilemlp_error(TILEMLP_BAD_ARGUMENT, "tokens is %" PRId64 ", but must be 0 to %s%" PRId64,
+                       options->tokens, options->most_tokens ? "most_tokens, " : "", most);
 }
 
 void tilemlp_propose_tiles(tilemlp_ranks *ranks, const tilemlp_batch_options *options,
@@ -177,6 +186,8 @@ void tilemlp_adopt_tiles(tilemlp_batch *batch, tilemlp_demand demand) {
                    plan(kind, &kind->agreed,
                         tile_options(ranks, kind, &batch->options, batch->rows, batch->tiles)));
     }
-    if (!tilemlp_has_failed(ranks)) batch->plans[i] = kind->agreed.plan;
+    if (tilemlp_has_failed(ranks)) continue;
+    batch->plans[i] = kind->agreed;
+    kind->agreed->holders++;
   }
 }

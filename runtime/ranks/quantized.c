@@ -9,35 +9,25 @@ enum { MESSAGE_ALIGN = 16 };
 
 /* ---- Orientation ---- */
 
-/* NULL if no product of that stage reads the weight. */
-static const tilemlp_view *find_factor(const tilemlp_layer *layer, tilemlp_stage stage, int param) {
-  for (const tilemlp_step *step = layer->steps; step < layer->steps + layer->step_count; step++) {
-    const tilemlp_view *factor = step->terms[0][1];
-    if (step->stage != stage || factor->source != TILEMLP_SOURCE_WEIGHT) continue;
-    if (factor->index == param) return factor;
-  }
-  return NULL;
-}
-
 /* G and U sum over hidden, and so does dA. Y and dX sum over units. A weight that is both up and
  * down has one orientation in a pass all the same, which is that of G, U and dA.
  *
  * In FP8, kept G and U are sums of codes, and backward takes their scales from its own weights. So
  * those have to be forward's, just as if G and U were recomputed. */
-tilemlp_travel tilemlp_choose_travel(const tilemlp_context *context, int param,
-                                     tilemlp_gather format, bool no_dx) {
-  const tilemlp_layer *layer = context->layer;
-  const tilemlp_view *projects = find_factor(layer, TILEMLP_STAGE_PROJECT, param);
-  const tilemlp_view *outputs = find_factor(layer, TILEMLP_STAGE_OUTPUT, param);
+tilemlp_travel tilemlp_choose_travel(const tilemlp_kind *kind, int param, tilemlp_gather format,
+                                     bool no_dx) {
+  const tilemlp_layer_facts *layer = &kind->facts;
+  const bool projects = layer->params[param].projects;
+  const bool outputs = layer->params[param].outputs;
   if (format == TILEMLP_GATHER_DTYPE || (!projects && !outputs)) return (tilemlp_travel){0};
   if (format == TILEMLP_GATHER_FP8) return (tilemlp_travel){.scaling = TILEMLP_PER_TENSOR};
 
-  const bool along_rows =
-      projects ? projects->cols == TILEMLP_AXIS_HIDDEN : outputs->rows == TILEMLP_AXIS_HIDDEN;
+  const bool along_rows = projects != layer->params[param].units_in_cols;
   return (tilemlp_travel){.scaling = along_rows ? TILEMLP_ALONG_ROWS : TILEMLP_ALONG_COLS,
-                          .cols = context->shapes[param].cols,
-                          .turns = !projects || (!outputs && !no_dx && !layer->fp8),
-                          .projects = projects != NULL,
+                          .cols = kind->info.shapes[param].cols,
+                          .turns =
+                              !projects || (!outputs && !no_dx && !layer->needs_forward_weights),
+                          .projects = projects,
                           .spec_recomputes = projects && layer->keep != TILEMLP_KEEP_ALL};
 }
 

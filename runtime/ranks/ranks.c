@@ -18,8 +18,8 @@ tilemlp_status tilemlp_note_fatal(tilemlp_ranks *ranks, tilemlp_status status) {
 
 tilemlp_status tilemlp_check_number(const char *name, int32_t number, int32_t count) {
   if (number >= 0 && number < count) return tilemlp_ok();
-  return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "there is no %s %" PRId32 ": %" PRId32 " were added",
-                      name, number, count);
+  return tilemlp_error(TILEMLP_BAD_ARGUMENT, "there is no %s %" PRId32 ": %" PRId32 " were added",
+                       name, number, count);
 }
 
 void tilemlp_mix(tilemlp_ranks *ranks, tilemlp_topic topic, uint64_t value) {
@@ -30,7 +30,7 @@ void tilemlp_mix(tilemlp_ranks *ranks, tilemlp_topic topic, uint64_t value) {
 void *tilemlp_grow(tilemlp_ranks *ranks, void *list, int32_t count, size_t item_bytes) {
   /* Asking for the same size again, as most calls do, costs next to nothing. */
   void *grown = realloc(list, (size_t)tilemlp_round_up(count + 1, 64) * item_bytes);
-  if (!grown) tilemlp_note_fatal(ranks, tilemlp_fail(TILEMLP_OUT_OF_MEMORY, "no host memory"));
+  if (!grown) tilemlp_note_fatal(ranks, tilemlp_error(TILEMLP_OUT_OF_MEMORY, "no host memory"));
   return grown;
 }
 
@@ -39,8 +39,8 @@ void *tilemlp_allocate(tilemlp_ranks *ranks, int64_t bytes, const char *name) {
   void *memory = ranks->config.allocator.allocate(ranks->config.allocator.state, bytes);
   if (!memory) {
     tilemlp_note_fatal(ranks,
-                       tilemlp_fail(TILEMLP_OUT_OF_MEMORY,
-                                    "cannot allocate %" PRId64 " bytes for %s", bytes, name));
+                       tilemlp_error(TILEMLP_OUT_OF_MEMORY,
+                                     "cannot allocate %" PRId64 " bytes for %s", bytes, name));
   }
   return memory;
 }
@@ -52,22 +52,22 @@ void tilemlp_free(tilemlp_ranks *ranks, void *memory) {
 static tilemlp_status check_axis(tilemlp_communicator *axis, const char *name) {
   if (axis->ranks == 0 && axis->rank == 0 && !axis->run) axis->ranks = 1;
   if (axis->rank < 0 || axis->rank >= axis->ranks) {
-    return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "config.%s is rank %" PRId32 " of %" PRId32, name,
-                        axis->rank, axis->ranks);
+    return tilemlp_error(TILEMLP_BAD_ARGUMENT, "config.%s is rank %" PRId32 " of %" PRId32, name,
+                         axis->rank, axis->ranks);
   }
   if (axis->run || axis->ranks == 1) return tilemlp_ok();
-  return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "config.%s.run is null", name);
+  return tilemlp_error(TILEMLP_BAD_ARGUMENT, "config.%s.run is null", name);
 }
 
 static tilemlp_status complete_config(tilemlp_ranks_config *config) {
   TILEMLP_TRY(check_axis(&config->data, "data"));
   TILEMLP_TRY(check_axis(&config->tensor, "tensor"));
   if (!(config->timeout_seconds >= 0)) {
-    return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "config.timeout_seconds is %g, but must be positive",
-                        config->timeout_seconds);
+    return tilemlp_error(TILEMLP_BAD_ARGUMENT, "config.timeout_seconds is %g, but must be positive",
+                         config->timeout_seconds);
   }
   if (!config->allocator.allocate != !config->allocator.free) {
-    return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "config.allocator needs both allocate and free");
+    return tilemlp_error(TILEMLP_BAD_ARGUMENT, "config.allocator needs both allocate and free");
   }
   if (config->timeout_seconds == 0) config->timeout_seconds = DEFAULT_TIMEOUT_SECONDS;
   if (!config->allocator.allocate) {
@@ -107,13 +107,13 @@ static void hash_config(tilemlp_ranks *ranks) {
 }
 
 tilemlp_status tilemlp_ranks_create(const tilemlp_ranks_config *config, tilemlp_ranks **ranks) {
-  if (!ranks) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "the ranks pointer is null");
-  TILEMLP_TRY(tilemlp_check_struct(config, sizeof *config, "config"));
+  if (!ranks) return tilemlp_error(TILEMLP_BAD_ARGUMENT, "the ranks pointer is null");
+  TILEMLP_TRY(tilemlp_check_size(config, sizeof *config, "config"));
   tilemlp_ranks_config filled = *config;
   TILEMLP_TRY(complete_config(&filled));
 
   tilemlp_ranks *made = calloc(1, sizeof *made);
-  if (!made) return tilemlp_fail(TILEMLP_OUT_OF_MEMORY, "no host memory for the ranks");
+  if (!made) return tilemlp_error(TILEMLP_OUT_OF_MEMORY, "no host memory for the ranks");
   made->config = filled;
   made->device = tilemlp_ranks_device();
   made->rank = (filled.data.rank * filled.tensor.ranks) + filled.tensor.rank;
@@ -131,8 +131,8 @@ tilemlp_status tilemlp_ranks_create(const tilemlp_ranks_config *config, tilemlp_
 }
 
 tilemlp_status tilemlp_ranks_describe(const tilemlp_ranks *ranks, tilemlp_ranks_info *info) {
-  if (!ranks) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "ranks is null");
-  TILEMLP_TRY(tilemlp_check_struct(info, sizeof *info, "info"));
+  if (!ranks) return tilemlp_error(TILEMLP_BAD_ARGUMENT, "ranks is null");
+  TILEMLP_TRY(tilemlp_check_size(info, sizeof *info, "info"));
   *info = (tilemlp_ranks_info){.size = sizeof *info,
                                .parameters = ranks->parameter_count,
                                .exchange_bytes = ranks->exchange_bytes,
@@ -163,7 +163,11 @@ void tilemlp_ranks_destroy(tilemlp_ranks *ranks) {
     tilemlp_free(ranks, ranks->parameters[i].grad);
   }
   for (int32_t i = 0; i < ranks->group_count; i++) device->destroy_event(ranks->groups[i].arrived);
-  for (int32_t i = 0; i < ranks->kind_count; i++) tilemlp_destroy(ranks->kinds[i].context);
+  for (int32_t i = 0; i < ranks->kind_count; i++) {
+    tilemlp_drop_plan(ranks->kinds[i].proposed);
+    tilemlp_drop_plan(ranks->kinds[i].agreed);
+    tilemlp_destroy(ranks->kinds[i].context);
+  }
   tilemlp_free(ranks, ranks->maxima);
   tilemlp_free(ranks, ranks->exchange);
   tilemlp_free(ranks, ranks->device_reports);

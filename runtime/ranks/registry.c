@@ -47,20 +47,20 @@ static tilemlp_status check_draft(const tilemlp_ranks *ranks, const tilemlp_para
                                   int32_t *tie) {
   const tilemlp_shape shape = draft->shape;
   *tie = -1;
-  if (!draft->values) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "%s has no values", draft->name);
+  if (!draft->values) return tilemlp_error(TILEMLP_BAD_ARGUMENT, "%s has no values", draft->name);
   if (tilemlp_dtype_bytes(draft->dtype) == 0) {
-    return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "%s needs a dtype: fp32, fp16 or bf16", draft->name);
+    return tilemlp_error(TILEMLP_BAD_ARGUMENT, "%s needs a dtype: fp32, fp16 or bf16", draft->name);
   }
   if (shape.rows < 1 || shape.cols < 1 || shape.rows > (INT64_C(1) << 48) / shape.cols) {
-    return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "%s cannot have the shape %" PRId64 " x %" PRId64,
-                        draft->name, shape.rows, shape.cols);
+    return tilemlp_error(TILEMLP_BAD_ARGUMENT, "%s cannot have the shape %" PRId64 " x %" PRId64,
+                         draft->name, shape.rows, shape.cols);
   }
   for (int32_t i = 0; i < ranks->parameter_count; i++) {
     if (!overlap(draft, &ranks->parameters[i])) continue;
     const char *why = why_no_tie(draft, &ranks->parameters[i]);
     if (why) {
-      return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "%s overlaps %s, but is not a tie: %s", draft->name,
-                          ranks->parameters[i].name, why);
+      return tilemlp_error(TILEMLP_BAD_ARGUMENT, "%s overlaps %s, but is not a tie: %s",
+                           draft->name, ranks->parameters[i].name, why);
     }
     *tie = i;
   }
@@ -114,8 +114,8 @@ static void load_shard(tilemlp_ranks *ranks, tilemlp_parameter *one) {
 
 tilemlp_status tilemlp_ranks_shard(const tilemlp_ranks *ranks, int32_t parameter,
                                    tilemlp_shard *shard) {
-  if (!ranks) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "ranks is null");
-  TILEMLP_TRY(tilemlp_check_struct(shard, sizeof *shard, "shard"));
+  if (!ranks) return tilemlp_error(TILEMLP_BAD_ARGUMENT, "ranks is null");
+  TILEMLP_TRY(tilemlp_check_size(shard, sizeof *shard, "shard"));
   TILEMLP_TRY(tilemlp_check_number("parameter", parameter, ranks->parameter_count));
   *shard = describe_shard(ranks, &ranks->parameters[parameter]);
   return tilemlp_ok();
@@ -176,14 +176,15 @@ tilemlp_parameter tilemlp_draft(const tilemlp_ranks *ranks,
 tilemlp_status tilemlp_register(tilemlp_ranks *ranks, const tilemlp_parameter *drafts, int count,
                                 int32_t label, int32_t *numbers) {
   if (ranks->started) {
-    return tilemlp_fail(TILEMLP_BAD_USAGE, "%s is added after the first micro-batch", drafts->name);
+    return tilemlp_error(TILEMLP_BAD_USAGE, "%s is added after the first micro-batch",
+                         drafts->name);
   }
   for (int i = 0; i < count; i++) {
     TILEMLP_TRY(check_draft(ranks, &drafts[i], &numbers[i]));
     for (int j = 0; j < i; j++) {
       if (!overlap(&drafts[i], &drafts[j])) continue;
-      return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "%s overlaps %s, but the spec does not tie them",
-                          drafts[i].name, drafts[j].name);
+      return tilemlp_error(TILEMLP_BAD_ARGUMENT, "%s overlaps %s, but the spec does not tie them",
+                           drafts[i].name, drafts[j].name);
     }
   }
   const int32_t known_groups = ranks->group_count;
@@ -204,8 +205,8 @@ tilemlp_status tilemlp_register(tilemlp_ranks *ranks, const tilemlp_parameter *d
 
 static tilemlp_status add_parameter(tilemlp_ranks *ranks, const tilemlp_parameter_options *options,
                                     int32_t *parameter) {
-  TILEMLP_TRY(tilemlp_check_struct(options, sizeof *options, "options"));
-  if (!parameter) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "the parameter pointer is null");
+  TILEMLP_TRY(tilemlp_check_size(options, sizeof *options, "options"));
+  if (!parameter) return tilemlp_error(TILEMLP_BAD_ARGUMENT, "the parameter pointer is null");
   const tilemlp_parameter draft = tilemlp_draft(ranks, options);
   int32_t number = 0;
   TILEMLP_TRY(tilemlp_register(ranks, &draft, 1, options->group, &number));
@@ -216,6 +217,6 @@ static tilemlp_status add_parameter(tilemlp_ranks *ranks, const tilemlp_paramete
 tilemlp_status tilemlp_ranks_add_parameter(tilemlp_ranks *ranks,
                                            const tilemlp_parameter_options *options,
                                            int32_t *parameter) {
-  if (!ranks) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "ranks is null");
+  if (!ranks) return tilemlp_error(TILEMLP_BAD_ARGUMENT, "ranks is null");
   return tilemlp_note(ranks, add_parameter(ranks, options, parameter));
 }

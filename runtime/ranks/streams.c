@@ -12,8 +12,8 @@ static bool is_broken(const tilemlp_ranks *ranks) {
 
 void tilemlp_check_device(tilemlp_ranks *ranks, const char *failure) {
   if (!failure) return;
-  tilemlp_note_fatal(ranks, tilemlp_fail(TILEMLP_DEVICE_ERROR, "the %s device failed: %s",
-                                         ranks->device->target, failure));
+  tilemlp_note_fatal(ranks, tilemlp_error(TILEMLP_DEVICE_ERROR, "the %s device failed: %s",
+                                          ranks->device->target, failure));
 }
 
 void tilemlp_copy_bytes(tilemlp_ranks *ranks, void *to, const void *from, int64_t bytes,

@@ -8,6 +8,10 @@
  * so once a tile has arrived, its slot's last tile is done with. */
 #include "internal.h"
 
+#include <inttypes.h>
+
+enum { EXCHANGE_ALIGN = 256 };
+
 typedef struct slot {
   char *x, *dy;
   char *term; /* this rank's fp32 term of y or dx */
@@ -16,7 +20,8 @@ typedef struct slot {
 typedef struct pipeline {
   tilemlp_ranks *ranks;
   const tilemlp_batch *batch;
-  const tilemlp_plan *plan;
+  const tilemlp_kind *kind;
+  const tilemlp_shared_plan *shared;
   const tilemlp_args *args;
   bool backward, has_result;
   tilemlp_dtype dtype;
@@ -32,27 +37,27 @@ int64_t tilemlp_tile_tokens(const tilemlp_ranks *ranks, int64_t rows) {
 }
 
 static int64_t aligned_bytes(int64_t count, tilemlp_dtype dtype) {
-  return tilemlp_round_up(count * tilemlp_dtype_bytes(dtype), TILEMLP_WORKSPACE_ALIGN);
+  return tilemlp_round_up(count * tilemlp_dtype_bytes(dtype), EXCHANGE_ALIGN);
 }
 
 static int64_t slot_bytes(int64_t count, tilemlp_dtype dtype) {
   return (2 * aligned_bytes(count, dtype)) + aligned_bytes(count, TILEMLP_FP32);
 }
 
-static int64_t param_count(const tilemlp_context *context, int param) {
-  return context->shapes[param].rows * context->shapes[param].cols;
+static int64_t param_count(const tilemlp_kind *kind, int param) {
+  return kind->info.shapes[param].rows * kind->info.shapes[param].cols;
 }
 
 static int64_t sum_bytes(const tilemlp_ranks *ranks, const tilemlp_kind *kind, int param) {
-  const bool narrow = tilemlp_grad_dtype(ranks, kind->context->layer->dtype) != TILEMLP_FP32;
+  const bool narrow = tilemlp_grad_dtype(ranks, kind->info.dtype) != TILEMLP_FP32;
   if (!narrow || kind->frozen[param]) return 0;
-  return aligned_bytes(param_count(kind->context, param), TILEMLP_FP32);
+  return aligned_bytes(param_count(kind, param), TILEMLP_FP32);
 }
 
 int64_t tilemlp_exchange_bytes(const tilemlp_ranks *ranks, int64_t rows) {
   int64_t most = 0;
   for (const tilemlp_kind *kind = ranks->kinds; kind < ranks->kinds + ranks->kind_count; kind++) {
-    const tilemlp_layer *layer = kind->context->layer;
+    const tilemlp_context_info *layer = &kind->info;
     int64_t bytes = 2 * slot_bytes(tilemlp_tile_tokens(ranks, rows) * layer->hidden, layer->dtype);
     for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) bytes += sum_bytes(ranks, kind, i);
     most = tilemlp_max(most, bytes);
@@ -117,13 +122,13 @@ static tilemlp_status compute(const pipeline *flow, int64_t tile, tilemlp_args l
   local.y = buffers->term;
   local.dx = flow->has_result ? buffers->term : NULL;
   local.add_dx = false;
-  if (local.saved) local.saved = (char *)local.saved + (tile * flow->plan->saved_bytes);
+  if (local.saved) local.saved = (char *)local.saved + (tile * flow->shared->info.saved_bytes);
   for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) local.add_grads[i] |= tile > 0;
 
   /* Between tiles only the slots and the caller's result are written, and check_rows() has found
    * that apart from the workspace. No tile is computed after one has failed. */
-  if (tile > 0) return tilemlp_continue_pass(flow->plan, &local, flow->backward);
-  return (flow->backward ? tilemlp_backward : tilemlp_forward)(flow->plan, &local);
+  if (tile > 0) return tilemlp_layer_continue(flow->shared->plan, &local, flow->backward);
+  return (flow->backward ? tilemlp_backward : tilemlp_forward)(flow->shared->plan, &local);
 }
 
 static void send_out(const pipeline *flow, int64_t tile) {
@@ -161,19 +166,57 @@ static void send_out(const pipeline *flow, int64_t tile) {
 
 /* ---- All tiles ---- */
 
-/* The layer sees only the slots. The caller's rows are checked as for a layer without weights. */
+typedef struct span {
+  const char *name;
+  const void *data;
+  int64_t bytes, alignment;
+} span;
+
+static tilemlp_status check_span(const span *one, const span *first) {
+  const uintptr_t start = (uintptr_t)one->data;
+  if (one->bytes == 0) return tilemlp_ok();
+  if (!start) return tilemlp_error(TILEMLP_BAD_ARGUMENT, "%s is null", one->name);
+  if (start % (uintptr_t)one->alignment) {
+    return tilemlp_error(TILEMLP_BAD_ARGUMENT, "%s is not aligned to its %" PRId64 "-byte elements",
+                         one->name, one->alignment);
+  }
+  for (const span *other = first; other < one; other++) {
+    if (other->bytes && start < (uintptr_t)other->data + (uintptr_t)other->bytes &&
+        (uintptr_t)other->data < start + (uintptr_t)one->bytes) {
+      return tilemlp_error(TILEMLP_BAD_ARGUMENT, "%s overlaps %s", one->name, other->name);
+    }
+  }
+  return tilemlp_ok();
+}
+
+static tilemlp_status check_room(const char *name, int64_t given, int64_t needed) {
+  if (given >= needed) return tilemlp_ok();
+  return tilemlp_error(TILEMLP_TOO_SMALL,
+                       "%s has %" PRId64 " bytes, but the plan needs %" PRId64 " bytes", name,
+                       given, needed);
+}
+
+/* The layer sees only the slots, so the caller's own buffers are checked here. */
 static tilemlp_status check_rows(const pipeline *flow) {
-  const tilemlp_context weightless = {.layer = flow->plan->context->layer};
-  const tilemlp_plan whole = {
-      .context = &weightless,
-      .options = {.tokens = flow->batch->options.tokens,
-                  .dx = flow->plan->options.dx ? flow->dtype : TILEMLP_NONE},
-      .saved_bytes = flow->batch->tiles * flow->plan->saved_bytes,
-      .workspace_bytes = flow->plan->workspace_bytes};
-  tilemlp_args args = *flow->args;
-  for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) args.weights[i] = args.grads[i] = NULL;
-  bool fused = false;
-  return tilemlp_check_args(&whole, &args, flow->backward, &fused);
+  const tilemlp_args *args = flow->args;
+  const int64_t size = tilemlp_dtype_bytes(flow->dtype);
+  const int64_t bytes = flow->batch->options.tokens * flow->hidden * size;
+  const int64_t saved_bytes = flow->batch->tiles * flow->shared->info.saved_bytes;
+  const int64_t workspace_bytes = flow->shared->info.workspace_bytes;
+  TILEMLP_TRY(check_room("workspace", args->workspace_bytes, workspace_bytes));
+  TILEMLP_TRY(check_room("saved", args->saved_bytes, saved_bytes));
+  if (!flow->has_result && args->dx) {
+    return tilemlp_error(TILEMLP_BAD_ARGUMENT, "dx is given, but the plan does not want it");
+  }
+  const span spans[] = {{"x", args->x, bytes, size},
+                        {"y", args->y, flow->backward ? 0 : bytes, size},
+                        {"dy", args->dy, flow->backward && args->dy != args->x ? bytes : 0, size},
+                        {"dx", args->dx, flow->backward && flow->has_result ? bytes : 0, size},
+                        {"saved", args->saved, saved_bytes, size},
+                        {"workspace", args->workspace, workspace_bytes, 1}};
+  for (size_t i = 0; i < sizeof spans / sizeof *spans; i++)
+    TILEMLP_TRY(check_span(&spans[i], spans));
+  return tilemlp_ok();
 }
 
 /* Rounds the fp32 sums into the gradients, once. */
@@ -183,7 +226,7 @@ static void settle_sums(const pipeline *flow, const tilemlp_args *local) {
     if (local->grads[i] == args->grads[i]) continue;
     tilemlp_convert(flow->ranks,
                     (tilemlp_conversion){args->grads[i], local->grads[i], flow->dtype, TILEMLP_FP32,
-                                         param_count(flow->plan->context, i), args->add_grads[i]},
+                                         param_count(flow->kind, i), args->add_grads[i]},
                     args->stream);
   }
 }
@@ -195,12 +238,13 @@ void tilemlp_run_split(tilemlp_batch *batch, const tilemlp_mlp *mlp, const tilem
   const tilemlp_kind *kind = &ranks->kinds[mlp->kind];
   pipeline flow = {.ranks = ranks,
                    .batch = batch,
-                   .plan = &batch->plans[mlp->kind],
+                   .kind = kind,
+                   .shared = batch->plans[mlp->kind],
                    .args = args,
                    .backward = backward,
                    .has_result = !backward || !kind->no_dx,
-                   .dtype = kind->context->layer->dtype,
-                   .hidden = kind->context->layer->hidden,
+                   .dtype = kind->info.dtype,
+                   .hidden = kind->info.hidden,
                    .part = ranks->config.replicated_tokens ? 0 : ranks->config.tensor.rank};
   tilemlp_args local = *args;
   lay_out(&flow, kind, &local);

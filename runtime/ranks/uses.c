@@ -12,7 +12,7 @@ static int32_t find_awaited(const tilemlp_batch *batch, int32_t parameter) {
 
 static void misuse(tilemlp_ranks *ranks, int32_t parameter, const char *what) {
   tilemlp_note(ranks,
-               tilemlp_fail(TILEMLP_BAD_USAGE, "%s %s", ranks->parameters[parameter].name, what));
+               tilemlp_error(TILEMLP_BAD_USAGE, "%s %s", ranks->parameters[parameter].name, what));
 }
 
 static void count_forward(tilemlp_batch *batch, int32_t parameter) {
@@ -83,7 +83,7 @@ static bool is_known(tilemlp_pass pass) {
 static bool accept(tilemlp_ranks *ranks, const char *name, int32_t number, int32_t count,
                    tilemlp_pass pass) {
   if (!is_known(pass)) {
-    tilemlp_note(ranks, tilemlp_fail(TILEMLP_BAD_ARGUMENT, "pass is unknown: %d", (int)pass));
+    tilemlp_note(ranks, tilemlp_error(TILEMLP_BAD_ARGUMENT, "pass is unknown: %d", (int)pass));
     return false;
   }
   return tilemlp_note(ranks, tilemlp_check_number(name, number, count)).code == TILEMLP_OK;
@@ -102,7 +102,7 @@ tilemlp_status tilemlp_acquire(tilemlp_batch *batch, int32_t parameter, tilemlp_
                                const void **weights, void **grad) {
   if (weights) *weights = NULL;
   if (grad) *grad = NULL;
-  if (!batch) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "batch is null");
+  if (!batch) return tilemlp_error(TILEMLP_BAD_ARGUMENT, "batch is null");
   tilemlp_ranks *ranks = batch->ranks;
   if (!can_lend(ranks, parameter, pass)) return ranks->failure;
   const tilemlp_parameter *one = &ranks->parameters[parameter];
@@ -112,8 +112,8 @@ tilemlp_status tilemlp_acquire(tilemlp_batch *batch, int32_t parameter, tilemlp_
                  ranks->config.stream);
   }
   if (!weights || (use.grad && !grad)) {
-    tilemlp_note(ranks, tilemlp_fail(TILEMLP_BAD_ARGUMENT, "the %s pointer for %s is null",
-                                     weights ? "grad" : "weights", one->name));
+    tilemlp_note(ranks, tilemlp_error(TILEMLP_BAD_ARGUMENT, "the %s pointer for %s is null",
+                                      weights ? "grad" : "weights", one->name));
   }
   if (weights) *weights = use.weights;
   if (grad) *grad = use.grad;
@@ -121,7 +121,7 @@ tilemlp_status tilemlp_acquire(tilemlp_batch *batch, int32_t parameter, tilemlp_
 }
 
 tilemlp_status tilemlp_release(tilemlp_batch *batch, int32_t parameter, tilemlp_pass pass) {
-  if (!batch) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "batch is null");
+  if (!batch) return tilemlp_error(TILEMLP_BAD_ARGUMENT, "batch is null");
   if (can_lend(batch->ranks, parameter, pass)) tilemlp_end_use(batch, parameter, pass);
   return batch->ranks->failure;
 }
@@ -129,39 +129,40 @@ tilemlp_status tilemlp_release(tilemlp_batch *batch, int32_t parameter, tilemlp_
 /* ---- MLPs ---- */
 
 static tilemlp_status check_args(const tilemlp_ranks *ranks, const tilemlp_args *args) {
-  TILEMLP_TRY(tilemlp_check_struct(args, sizeof *args, "args"));
+  TILEMLP_TRY(tilemlp_check_size(args, sizeof *args, "args"));
   if (args->stream && args->stream != ranks->config.stream) {
-    return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "args->stream is not config.stream");
+    return tilemlp_error(TILEMLP_BAD_ARGUMENT, "args->stream is not config.stream");
   }
   for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) {
     if (!args->weights[i] && !args->grads[i]) continue;
-    return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "args gives %s, which the ranks' runtime holds",
-                        tilemlp_param_name((tilemlp_param)i));
+    return tilemlp_error(TILEMLP_BAD_ARGUMENT, "args gives %s, which the ranks' runtime holds",
+                         tilemlp_param_name((tilemlp_param)i));
   }
   return tilemlp_ok();
 }
 
 void tilemlp_blame(tilemlp_ranks *ranks, const tilemlp_mlp *mlp, tilemlp_status status) {
   if (status.code == TILEMLP_OK) return;
-  tilemlp_note(ranks, tilemlp_fail(status.code, "%s: %s", mlp->name, status.message));
+  tilemlp_note(ranks, tilemlp_error(status.code, "%s: %s", mlp->name, status.message));
 }
 
 static void compute(tilemlp_batch *batch, const tilemlp_mlp *mlp, const tilemlp_args *args,
                     bool backward) {
-  const tilemlp_plan *plan = &batch->plans[mlp->kind];
-  if (!plan->context) {
-    tilemlp_blame(batch->ranks, mlp, tilemlp_fail(TILEMLP_BAD_USAGE, "its plan has failed"));
+  const tilemlp_shared_plan *shared = batch->plans[mlp->kind];
+  if (!shared) {
+    tilemlp_blame(batch->ranks, mlp, tilemlp_error(TILEMLP_BAD_USAGE, "its plan has failed"));
   }
   if (tilemlp_is_split(batch->ranks)) {
     tilemlp_run_split(batch, mlp, args, backward);
   } else if (!tilemlp_has_failed(batch->ranks)) {
-    tilemlp_blame(batch->ranks, mlp, (backward ? tilemlp_backward : tilemlp_forward)(plan, args));
+    tilemlp_blame(batch->ranks, mlp,
+                  (backward ? tilemlp_backward : tilemlp_forward)(shared->plan, args));
   }
 }
 
 tilemlp_status tilemlp_run_mlp(tilemlp_batch *batch, int32_t mlp, tilemlp_pass pass,
                                const tilemlp_args *args) {
-  if (!batch) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "batch is null");
+  if (!batch) return tilemlp_error(TILEMLP_BAD_ARGUMENT, "batch is null");
   tilemlp_ranks *ranks = batch->ranks;
   if (!accept(ranks, "mlp", mlp, ranks->mlp_count, pass)) return ranks->failure;
   const tilemlp_mlp *layer = &ranks->mlps[mlp];

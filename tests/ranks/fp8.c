@@ -5,8 +5,6 @@
 #include "support/device.h"
 #include "support/numbers.h"
 
-#include "tilemlp_internal.h"
-
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -39,6 +37,22 @@ static char *own_rows(pass *run, uint64_t seed) {
   return rows;
 }
 
+/* A layer's three weights on this rank, and copies of them. */
+static tilemlp_shard watched[TILEMLP_DOWN + 1];
+static double *originals[TILEMLP_DOWN + 1];
+
+static void spoil_weights(void) {
+  for (const tilemlp_shard *one = watched; one <= watched + TILEMLP_DOWN; one++) {
+    if (one->count) device_fill(one->weights, 0xff, one->count * element_bytes(one->dtype));
+  }
+}
+
+static void restore_weights(void) {
+  for (int i = 0; i <= TILEMLP_DOWN; i++) {
+    store(watched[i].weights, watched[i].dtype, originals[i], watched[i].count);
+  }
+}
+
 /* One step over the same rows each time. Every pass finds the workspace full of NaN. */
 static results step(model *m, int64_t keep, int micro_batches, int64_t tiles) {
   pass run = {.m = m};
@@ -62,6 +76,7 @@ static results step(model *m, int64_t keep, int micro_batches, int64_t tiles) {
     for (int which = TILEMLP_FORWARD; which <= TILEMLP_BACKWARD; which += 2) {
       args.workspace = pass_buffer(&run, args.workspace_bytes = run.info.workspace_bytes);
       require_ok("run_mlp", tilemlp_run_mlp(run.batch, m->blocks[0].number, which, &args));
+      if (everyone.before_reduction) restore_weights();
     }
     require_ok("finish", tilemlp_ranks_finish(run.batch));
   }
@@ -126,52 +141,23 @@ void kept_sums_meet_the_weights_of_forward(void) {
 
 /* ---- On a tensor axis ---- */
 
-static const tilemlp_target *real_target;
-static tilemlp_shard watched[TILEMLP_DOWN + 1];
-static int64_t elements_cast[TILEMLP_DOWN + 1];
-
-static const char *count_and_cast(const tilemlp_queue *queue, const tilemlp_cast *cast) {
-  for (const tilemlp_matrix *from = cast->from; from < cast->from + cast->terms; from++) {
-    for (int i = 0; i <= TILEMLP_DOWN; i++) {
-      const int64_t bytes = watched[i].count * element_bytes(watched[i].dtype);
-      if ((uintptr_t)from->data - (uintptr_t)watched[i].weights < (uintptr_t)bytes) {
-        elements_cast[i] += from->rows * from->cols;
-      }
-    }
-  }
-  return real_target->cast(queue, cast);
-}
-
-static tilemlp_status create_counting(const tilemlp_config *config, tilemlp_context **context) {
-  static tilemlp_layer counting;
-  static tilemlp_target target;
-  TILEMLP_TRY(layers[CODED].create(config, context));
-  counting = *(*context)->layer;
-  tilemlp_destroy(*context);
-  real_target = counting.target;
-  target = *real_target;
-  target.cast = count_and_cast;
-  counting.target = &target;
-  return tilemlp_create(&counting, config, context);
-}
-
-/* A micro-batch of one tile casts the weights afresh, so three of them are the reference. */
+/* The weights turn to NaN once a pass's first tile is done, which later tiles must not notice. A
+ * micro-batch of one tile casts the weights afresh, so three of them are the reference. */
 static void expect_one_cast_per_pass(backend which, int64_t keep) {
   set_scene("%s, keeping %lld", backend_name(which), (long long)keep);
   model *m = chain_of(CODED, 1);
-  m->blocks[0].create = create_counting;
   require_ok("start", model_start(m, config_for(which)));
   for (int i = 0; i <= TILEMLP_DOWN; i++) {
-    if (m->blocks[0].params[i]) watched[i] = shard_of(m, i);
-    elements_cast[i] = 0;
+    if (!m->blocks[0].params[i]) continue;
+    watched[i] = shard_of(m, i);
+    originals[i] = fetch(watched[i].weights, m->dtype, watched[i].count);
   }
   results both[2];
+  everyone.before_reduction = spoil_weights;
   both[0] = step(m, keep, 1, 3);
+  everyone.before_reduction = NULL;
+  for (int i = 0; i <= TILEMLP_DOWN; i++) free(originals[i]);
 
-  /* Backward sums gate and up over both of their axes. */
-  for (int i = 0; i <= TILEMLP_DOWN; i++) {
-    EXPECT(elements_cast[i] == (i == TILEMLP_DOWN ? 2 : 3) * watched[i].count);
-  }
   both[1] = step(m, keep, 3, 1);
   for (int i = 0; i < RESULTS; i++) expect_equal(&both[0], &both[1], i);
   free_results(both);
@@ -179,8 +165,8 @@ static void expect_one_cast_per_pass(backend which, int64_t keep) {
 }
 
 void exchange_tiles_share_the_casts_of_weights(void) {
-  /* No rank can have fewer units than a grain. */
-  if (everyone.ranks * TILEMLP_FP8_GRAIN > layers[CODED].config(0).shapes[TILEMLP_UP].rows) {
+  /* No rank can have fewer than 16 units. */
+  if (everyone.ranks * 16 > layers[CODED].config(0).shapes[TILEMLP_UP].rows) {
     if (everyone.rank == 0) puts("note: skipped the casts: too many ranks for the layer's units");
     return;
   }

@@ -99,8 +99,8 @@ static tilemlp_status register_block(model *m, block *mlp) {
     options.frozen[i] = mlp->params[i]->frozen;
   }
   const layer *spec = &layers[mlp->layer];
-  if (!m->gather && !mlp->create) return spec->add(m->ranks, &options, &mlp->number);
-  const tilemlp_bundle bundle = {spec->config, mlp->create ? mlp->create : spec->create, 0};
+  if (!m->gather) return spec->add(m->ranks, &options, &mlp->number);
+  const tilemlp_bundle bundle = {spec->config, spec->create, 0};
   return tilemlp_ranks_add_mlp_as(m->ranks, bundle, m->gather, &options, &mlp->number);
 }
 

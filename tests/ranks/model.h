@@ -25,7 +25,6 @@ typedef struct block {
   tensor *params[TILEMLP_MAX_PARAMS];
   int group;
   bool no_dx;
-  tilemlp_status (*create)(const tilemlp_config *, tilemlp_context **); /* NULL: the layer's own */
   int32_t number;
 } block;
 

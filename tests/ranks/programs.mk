@@ -110,7 +110,7 @@ $(build)/layers/lib%.a: $(bundles)/%/Makefile always
 linked := $(objects) $(layers:%=$(build)/layers/lib%.a) $(runtime)
 late_object := $(build)/tests/ranks/late/streams.o
 late_functions := tilemlp_ranks_device tilemlp_mpi_communicator tilemlp_forward tilemlp_backward \
-  tilemlp_continue_pass device_fill device_download device_upload device_free
+  tilemlp_layer_continue device_fill device_download device_upload device_free
 
 $(build)/program: $(linked)
 $(build)/late: $(late_object) $(linked)

@@ -45,6 +45,9 @@ static tilemlp_status record(void *state, const tilemlp_collective *collective) 
   if (everyone.recorded_count < MAX_RECORDED) {
     everyone.recorded[everyone.recorded_count++] = *collective;
   }
+  if (everyone.before_reduction && collective->kind != TILEMLP_ALL_GATHER) {
+    everyone.before_reduction();
+  }
   if (everyone.dry) return (tilemlp_status){.code = TILEMLP_OK};
   everyone.collectives++;
   return real->run(real->state, collective);

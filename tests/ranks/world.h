@@ -29,6 +29,7 @@ typedef struct world {
   /* The collectives since config_for(), on either axis. */
   tilemlp_collective recorded[MAX_RECORDED];
   int recorded_count;
+  void (*before_reduction)(void);
   bool dry; /* they are recorded, but not run */
 
   int64_t collectives, allocations; /* in all */

@@ -15,8 +15,8 @@
 const tilemlp_device_operations *__real_tilemlp_ranks_device(void);
 tilemlp_status __real_tilemlp_forward(const tilemlp_plan *plan, const tilemlp_args *args);
 tilemlp_status __real_tilemlp_backward(const tilemlp_plan *plan, const tilemlp_args *args);
-tilemlp_status __real_tilemlp_continue_pass(const tilemlp_plan *plan, const tilemlp_args *args,
-                                            bool backward);
+tilemlp_status __real_tilemlp_layer_continue(const tilemlp_plan *plan, const tilemlp_args *args,
+                                             bool backward);
 tilemlp_status __real_tilemlp_mpi_communicator(MPI_Comm comm, tilemlp_communicator *communicator);
 
 typedef struct task {
@@ -50,7 +50,7 @@ static void execute(const task *job) {
   if (job->kind == FORWARD) require_ok("forward", __real_tilemlp_forward(job->plan, &job->args));
   if (job->kind == BACKWARD) require_ok("backward", __real_tilemlp_backward(job->plan, &job->args));
   if (job->kind == CONTINUE) {
-    require_ok("continue", __real_tilemlp_continue_pass(job->plan, &job->args, job->backward));
+    require_ok("continue", __real_tilemlp_layer_continue(job->plan, &job->args, job->backward));
   }
 }
 
@@ -163,8 +163,8 @@ tilemlp_status __wrap_tilemlp_backward(const tilemlp_plan *plan, const tilemlp_a
   return (tilemlp_status){.code = TILEMLP_OK};
 }
 
-tilemlp_status __wrap_tilemlp_continue_pass(const tilemlp_plan *plan, const tilemlp_args *args,
-                                            bool backward) {
+tilemlp_status __wrap_tilemlp_layer_continue(const tilemlp_plan *plan, const tilemlp_args *args,
+                                             bool backward) {
   submit(&(task){CONTINUE, .plan = plan, .args = *args, .backward = backward}, args->stream);
   return (tilemlp_status){.code = TILEMLP_OK};
 }
