@@ -34,6 +34,12 @@ static tangent built_in(double x) {
     const double below = erfc(-x / sqrt(2)) / 2;
     return (tangent){x * below, below + (x * exp(-x * x / 2) / root_two_pi)};
   }
+  if (activation_is("softplus") || activation_is("mish")) {
+    const tangent soft = {fmax(x, 0) + log1p(exp(-fabs(x))), 1 / (1 + exp(-x))};
+    if (activation_is("softplus")) return soft;
+    const double squashed = tanh(soft.value);
+    return (tangent){x * squashed, squashed + (x * (1 - (squashed * squashed)) * soft.slope)};
+  }
   if (x <= 0) return (tangent){0, 0};
   return activation_is("relu2") ? (tangent){x * x, 2 * x} : (tangent){x, 1};
 }

@@ -91,6 +91,15 @@ TILEMLP_INLINE float tm_sigmoid(float x) {
   return (x < 0.0F ? decay : 1.0F) / (1.0F + decay);
 }
 
+/* max(x, 0) + ln(1 + e^-|x|), where ln(1 + d) = 2 atanh(d / (2 + d)) keeps a small d. */
+TILEMLP_INLINE float tm_softplus(float x) {
+  static const float series[7] = {2.0F,     2.0F / 3,  2.0F / 5, 2.0F / 7,
+                                  2.0F / 9, 2.0F / 11, 2.0F / 13};
+  const float decay = tm_exp(-magnitude(x));
+  const float s = decay / (2.0F + decay);
+  return tm_max(x, 0.0F) + (s * polynomial(s * s, series));
+}
+
 /* Near zero 1 - e^-2|x| cancels, and the series takes over. */
 TILEMLP_INLINE float tm_tanh(float x) {
   static const float series[7] = {1.0F,         -1.0F / 3,      2.0F / 15,    -17.0F / 315,

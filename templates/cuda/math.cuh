@@ -41,6 +41,10 @@ TILEMLP_INLINE float tm_tanh(float x) {
   return grown * tm_recip(grown + 2.0F);
 }
 
+TILEMLP_INLINE float tm_softplus(float x) {
+  return tm_max(x, 0.0F) + log1pf(tm_exp(-fabsf(x)));
+}
+
 TILEMLP_INLINE float tm_log(float x) {
   return logf(x);
 }

@@ -39,6 +39,18 @@ describe("the self-check", function()
     support.contains(scratch:succeeds(RUN .. " --tokens 200"), "with FP8 products")
   end)
 
+  it("reaches the inputs at which a slope can be NaN beside a finite value", function()
+    local formula = "function(x) return x * tanh(log(1 + exp(x))) + softplus(x) + mish(x) end"
+    scratch:write("mlp.lua", support.spec('dtype = "fp32", activation = ' .. formula))
+    support.contains(scratch:succeeds(RUN .. " -o b"), "dx is finite wherever y is")
+
+    scratch:succeeds(
+      "sed -i 's/== 0.0F ? 0.0F :/== 1e30F ? 0.0F :/' $(grep -rl '== 0.0F ? 0.0F' b)"
+    )
+    scratch:succeeds("make -C b CFLAGS=-O0 build/check")
+    scratch:fails("b/build/check --tokens 8", "WRONG: y is finite and dx is not at gate = 89")
+  end)
+
   it("blames the formula where float64 has no value for it either", function()
     scratch:write("mlp.lua", support.spec("activation = function(x) return log(x) end"))
     assert.falsy(scratch:fails(RUN, "even in float64, the formula is not finite"):find("WRONG"))

@@ -20,6 +20,7 @@ local PRIMITIVES = [[
 #define tm_log logf
 #define tm_tanh tanhf
 #define tm_erf erff
+#define tm_softplus(x) (tm_max(x, 0) + log1pf(expf(-fabsf(x))))
 #define tm_recip(x) (1 / (x))
 #define tm_sigmoid(x) (1 / (1 + expf(-(x))))
 static inline float tm_min(float a, float b) { return a < b || a != a ? a : b; }
@@ -84,6 +85,12 @@ end
 function reference.relu2(x)
   return x > 0 and x * x or 0
 end
+function reference.softplus(x)
+  return x > 40 and x or math.log(1 + math.exp(x))
+end
+function reference.mish(x)
+  return x * reference.tanh(reference.softplus(x))
+end
 function reference.silu(x)
   return x / (1 + math.exp(-x))
 end
@@ -105,7 +112,7 @@ local SHAPES = {
   "exp(tanh(@))", "log(2 + sigmoid(@))", "erf(@)", "sqrt(1 + @ ^ 2)", "abs(@)", "(tanh(@) ^ 3)",
   "((2 + tanh(@)) ^ -2)", "(2 ^ tanh(@))", "min(@, @)", "max(@, @)", "min(@, #)", "max(#, @)",
   "clamp(@, -0.6, 0.9)", "relu(@)", "relu2(@)", "silu(@)", "gelu(@)", "gelu_tanh(@)",
-  "quick_gelu(@)",
+  "quick_gelu(@)", "softplus(@)", "mish(@)", "tanh(exp(@))", "(max(@, 0) ^ 1.5)", "log(sigmoid(@))",
 }
 local CONSTANTS = { "1", "(-1)", "2", "0.5", "(-0.3)", "1.25" }
 
@@ -201,6 +208,8 @@ describe("emitted activations", function()
     ["gelu(gate) * up"] = { 15, 2 },
     ["relu(gate) * up"] = { 6, 0 },
     ["relu2(gate) * up"] = { 7, 0 },
+    ["softplus(gate) * up"] = { 6, 2 },
+    ["mish(gate) * up"] = { 28, 2 },
     ["gate / (1 + exp(-gate)) * up"] = { 9, 1 },
     ["(clamp(up, -7, 7) + 1) * quick_gelu(min(gate, 7))"] = { 19, 1 },
   }
@@ -229,6 +238,67 @@ describe("emitted activations", function()
         assert.equal(i > 2, sum == sum, case.formula)
       end
     end
+  end)
+
+  it("have the right slope where a step on the way to the value is infinite", function()
+    local cases = {}
+    for i, case in ipairs({
+      -- The formula, the gate, and the slope there.
+      { "max(gate, 0) ^ 1.5", 0, 0 },
+      { "gate + sqrt(max(gate, 0))", 0, 1 },
+      { "gate + sqrt(gate * gate)", 0, 1 },
+      { "gate + (gate * gate) ^ (1 + up * up)", 0, 1 },
+      { "gate + exp(-1 / gate ^ 2)", 0, 1 },
+      { "gate * tanh(log(1 + exp(gate)))", 89, 1 },
+      { "gate * erf(log(1 + exp(gate)))", 1000, 1 },
+      { "gate * tanh(exp(gate))", 89, 1 },
+      { "gate * exp(-exp(-gate))", -89, 0 },
+      { "gate * sigmoid(gate ^ 64)", 5, 1 },
+      { "gate + gate / (2 + exp(-gate))", -100, 1 },
+      { "gate + 1 / (2 + exp(gate * gate))", 9.375, 1 },
+      { "gate + 1 / (exp(gate) + exp(-gate))", 100, 1 },
+      { "gate + min(up * exp(gate), 5)", 100, 1 },
+      { "gate + sqrt(exp(-gate * gate))", 9.75, 1 },
+      { "log(1 + exp(gate * gate))", 9.375, 18.75 },
+      { "log(sigmoid(gate))", -88.5, 1 },
+      { "exp(gate) / (2 + exp(gate))", 60, 0 },
+      { "softplus(gate)", 0, 0.5 },
+    }) do
+      local points = { { case[2], 1.5 } }
+      cases[i] = { spec = load_formula(case[1]), points = points, what = case[1], slope = case[3] }
+    end
+    run_in_c(cases)
+    for _, case in ipairs(cases) do
+      assert_near(case.slope, case.points[1].gate_grad, 1e-5, case.what)
+      assert_near(0, case.points[1].up_grad, 1e-5, case.what)
+    end
+  end)
+
+  it("have finite slopes wherever a random formula is finite", function()
+    local random, cases, checked = new_random(7), {}, 0
+    local inner = { "exp(@)", "log(abs(@))", "1 / @", "abs(@) ^ 0.5", "@ ^ 40", "@ * exp(@)" }
+    local outer = { "tanh(%s)", "erf(%s)", "sigmoid(%s)", "exp(-abs(%s))", "1 / (2 + abs(%s))" }
+    for n = 1, 60 do
+      local wild = inner[n % #inner + 1]:gsub("@", function()
+        return random_formula(random, 1)
+      end)
+      local formula = "up * " .. outer[n % #outer + 1]:format(wild)
+      local points = { { 0, 0 }, { 89, 0 }, { -89, 1 }, { 1, 1000 }, { -1000, -200 } }
+      local spec =
+        tilemlp.load(support.spec("activation = function(gate, up) return " .. formula .. " end"))
+      cases[#cases + 1] = spec and { spec = spec, points = points, formula = formula }
+    end
+    run_in_c(cases)
+    for _, case in ipairs(cases) do
+      for _, point in ipairs(case.points) do
+        local sum = point.gate_grad + point.up_grad
+        if point.value == point.value then
+          assert.equal(sum, sum, ("%s at %g, %g"):format(case.formula, point[1], point[2]))
+          checked = checked + 1
+        end
+      end
+    end
+    assert.is_true(checked > 250)
   end)
 
   it("have PyTorch's slopes at kinks", function()

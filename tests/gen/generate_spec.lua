@@ -146,8 +146,8 @@ describe("tilemlp generate", function()
 
   it("takes a config whose activation is unknown, once --set gives one", function()
     local sizes = '"hidden_size": 8, "intermediate_size": 16'
-    scratch:write("config.json", '{"model_type": "llama", "hidden_act": "mish", ' .. sizes .. "}")
-    scratch:fails("tilemlp import .", 'hidden_act: "mish" is not built in')
+    scratch:write("config.json", '{"model_type": "llama", "hidden_act": "selu", ' .. sizes .. "}")
+    scratch:fails("tilemlp import .", 'hidden_act: "selu" is not built in')
     local spec = scratch:explain(". --set 'activation=function(x) return x * tanh(x) end'")
     assert.same({ "custom", 16 }, { spec.activation, spec.intermediate })
   end)

@@ -163,7 +163,7 @@ describe("a bad spec", function()
   end
 
   it("is given the formula of an activation that is not built in, not a near name", function()
-    for _, name in ipairs({ "elu", "Hardswish", "leaky_relu", "mish", "relu6", "selu", "tanh" }) do
+    for _, name in ipairs({ "elu", "Hardswish", "leaky_relu", "relu6", "selu", "tanh" }) do
       local report = mistakes(support.spec('activation = "' .. name .. '"'))
       assert.falsy(report:find("did you mean"), report)
       assert.equal("custom", load(report:match("set (activation = .*)")).activation)
@@ -171,8 +171,8 @@ describe("a bad spec", function()
   end)
 
   it("is not blamed for an unknown name in an override", function()
-    local report = mistakes(support.spec(), { "activation=function(x) return softplus(x) end" })
-    support.contains(report, "--set: activation: unknown name softplus")
+    local report = mistakes(support.spec(), { "activation=function(x) return softsign(x) end" })
+    support.contains(report, "--set: activation: unknown name softsign")
   end)
 
   it("is told to return its table", function()

@@ -27,5 +27,13 @@ function activations.relu2(f, x)
   return positive * positive
 end
 
+function activations.softplus(f, x)
+  return f.softplus(x)
+end
+
+function activations.mish(f, x)
+  return x * f.tanh(f.softplus(x))
+end
+
 ---@type table<string, fun(f: table<string, function>, x: any): any>
 return activations

@@ -38,6 +38,12 @@ function operations.sigmoid(a)
   return 1 / (1 + math.exp(-a))
 end
 
+-- log(1 + exp(a)), without an overflow of exp or the loss of a small exp(a) beside the 1.
+function operations.softplus(a)
+  local decay = math.exp(-math.abs(a))
+  return math.max(a, 0) + (decay < 1e-5 and decay - decay * decay / 2 or math.log(1 + decay))
+end
+
 function operations.tanh(a)
   if math.abs(a) < 1e-3 then
     return a - a * a * a / 3

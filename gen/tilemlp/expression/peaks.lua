@@ -36,6 +36,9 @@ local simplified = setmetatable({
   select = function(condition, yes, no)
     return condition and yes or no
   end,
+  unless_zero = function(guard, value)
+    return guard == 0 and 0 or value
+  end,
 }, { __index = operations })
 
 --- The roots' magnitudes, with zero for one that is not finite.

@@ -44,7 +44,10 @@ local DIALECTS = {
     declare = "const float %s = %s;",
     literal = text.c_float,
     prefix = "tm_",
-    forms = { relu = form("tm_max($1, 0.0F)", ATOM) },
+    forms = {
+      relu = form("tm_max($1, 0.0F)", ATOM),
+      unless_zero = form("$1 == 0.0F ? 0.0F : $2", SELECT, SUM, SUM),
+    },
     simplified = true,
   },
   double = {
@@ -58,6 +61,7 @@ local DIALECTS = {
       relu = form("fmax($1, 0.0)", ATOM),
       clamp = form("fmin(fmax($1, $2), $3)", ATOM),
       sigmoid = form("1.0 / (1.0 + exp(-$1))", PRODUCT, POWER),
+      softplus = form("fmax($1, 0.0) + log1p(exp(-fabs($1)))", SUM),
     },
     expand = true,
   },
@@ -88,6 +92,7 @@ local NOUNS = {
   max = "greatest",
   clamp = "clamped",
   select = "slope",
+  unless_zero = "slope",
 }
 
 ---@param node tilemlp.Node
@@ -175,7 +180,8 @@ end
 ---@field special integer how many of them are special functions
 ---@field constants number[]
 
-local SPECIAL = { exp = true, log = true, tanh = true, erf = true, sigmoid = true, recip = true }
+local SPECIAL =
+  { exp = true, log = true, tanh = true, erf = true, sigmoid = true, softplus = true, recip = true }
 
 --- Fills in the counts of `code`, and returns how often each node is used.
 ---@param roots tilemlp.Node[]
@@ -264,6 +270,9 @@ return function(roots, dialect_name)
     end
     for _, operand in ipairs(node) do
       visit(operand)
+    end
+    if node.op == "softplus" and dialect.expand and node[1][1] and not printed[node[1]].named then
+      give_name(node[1]) -- its form has the operand twice
     end
     printed[node] = join(node)
     while #printed[node].source > MAX_WIDTH and longest_part(node) do

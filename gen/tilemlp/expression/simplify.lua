@@ -32,6 +32,16 @@ function rules.sqrt(graph, a)
   return rules.pow(graph, a, graph:constant(0.5))
 end
 
+function rules.tanh(graph, a)
+  if a.op ~= "softplus" then
+    return graph:apply("tanh", a)
+  end
+  -- As in mish. With s = sigmoid(z) and q = 1 - s, tanh(softplus(z)) = s (1 + q) / (1 + q^2).
+  local one, s = graph:constant(1), graph:apply("sigmoid", a[1])
+  local q = graph:sub(one, s)
+  return rules.div(graph, graph:mul(s, graph:add(q, one)), graph:add(graph:mul(q, q), one))
+end
+
 function rules.pow(graph, base, exponent)
   local n = exponent.value
   if not n or n ~= math.floor(n) or math.abs(n) > MAX_WHOLE_POWER then

@@ -123,7 +123,6 @@ local NOT_BUILT_IN = {
   elu = "relu(x) + exp(min(x, 0)) - 1",
   hardswish = "x * clamp(x + 3, 0, 6) / 6",
   leakyrelu = "0.99 * relu(x) + 0.01 * x",
-  mish = "x * tanh(log(1 + exp(min(x, 20))))",
   relu6 = "clamp(x, 0, 6)",
   selu = "1.05070099 * (relu(x) + 1.67326324 * (exp(min(x, 0)) - 1))",
   sigmoid = "sigmoid(x)",
