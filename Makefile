@@ -16,18 +16,25 @@ export JOBS PYTHON CUDA_HOME TIDY_FLAGS
 
 # What `setup` installs for each goal beside it, in the notation of scripts/setup. Fragments in
 # mk/ append to these, and add their own prerequisites to test, test-gpu and lint.
-NEEDS = command:cc=gcc header:stdio.h=libc6-dev header:cblas.h=libopenblas-dev \
+NEEDS = command:cc=gcc builds:c=libc6-dev builds:blas=libopenblas-dev \
   command:luajit=luajit lua:argparse=lua-argparse lua:dkjson=lua-dkjson
-NEEDS_test = header:cmocka.h=libcmocka-dev command:busted=lua-busted command:lua5.4=lua5.4 \
-  command:c++=g++ command:cmake=cmake command:luarocks=luarocks
-NEEDS_test-gpu = header:cmocka.h=libcmocka-dev command:c++=g++
-NEEDS_test-memcheck = $(NEEDS_test-gpu)
+needs_busted = command:busted=lua-busted lua:busted=lua-busted
+NEEDS_test-gen = $(needs_busted) command:lua5.4=lua5.4 builds:c++=g++ command:cmake=cmake \
+  command:luarocks=luarocks file:/usr/share/i18n/locales/tr_TR=locales
+NEEDS_test-cpu = builds:cmocka=libcmocka-dev
+NEEDS_test-sanitize = $(NEEDS_test-cpu) builds:sanitizers=gcc
+NEEDS_test-nvcc = $(NEEDS_test-cpu) builds:c++=g++
+NEEDS_test = $(NEEDS_test-gen) $(NEEDS_test-sanitize) $(NEEDS_test-nvcc)
+NEEDS_test-gpu-layer = $(NEEDS_test-nvcc)
+NEEDS_test-gpu = $(NEEDS_test-gpu-layer)
+NEEDS_test-memcheck = $(NEEDS_test-gpu-layer)
 NEEDS_fixtures = python:torch=torch python:numpy=numpy python:lupa=lupa
-NEEDS_test-model = $(NEEDS_test-gpu) $(NEEDS_fixtures) python:transformers=transformers
+NEEDS_model-fixture = $(NEEDS_fixtures) python:transformers=transformers
+NEEDS_test-model = $(NEEDS_test-gpu-layer) $(NEEDS_model-fixture)
 NEEDS_format = command:git=git command:clang-format-22=clang-format-22 \
   conda:stylua=stylua=2.5.2 python:ruff=ruff==0.17.8
-NEEDS_lint = $(NEEDS_format) header:cmocka.h=libcmocka-dev command:luacheck=lua-check \
-  command:busted=lua-busted command:clang-tidy-22=clang-tidy-22 command:shellcheck=shellcheck command:mpicc=libopenmpi-dev \
+NEEDS_lint = $(NEEDS_format) $(NEEDS_test-nvcc) $(needs_busted) command:luacheck=lua-check \
+  command:clang-tidy-22=clang-tidy-22 command:shellcheck=shellcheck \
   conda:lua-language-server=lua-language-server=3.17.1 python:mypy=mypy==2.5.0
 
 # Goals run in the order given, so that `setup` comes first; each is parallel within.

@@ -7,11 +7,11 @@
 python_needs = python:torch=torch==2.11.0 python:numpy=numpy python:lupa=lupa \
   python:transformers=transformers python:peft=peft python:accelerate=accelerate \
   python:deepspeed=deepspeed==0.19.6 python:pytest=pytest
-NEEDS_test-python = $(python_needs) command:c++=g++ command:git=git \
+NEEDS_test-python = $(python_needs) builds:c++=g++ command:git=git \
   command:python3-config=python3-dev \
   python:scipy_openblas32=scipy-openblas32 python:hatchling=hatchling \
   python:nvidia.cu13.nvvm=cuda-toolkit[nvcc,crt,nvvm,cccl]==13.0.2
-NEEDS_test-python-gpu = $(python_needs) command:c++=g++ python:xdist=pytest-xdist
+NEEDS_test-python-gpu = $(python_needs) builds:c++=g++ python:xdist=pytest-xdist
 NEEDS_test += $(NEEDS_test-python)
 NEEDS_test-gpu += $(NEEDS_test-python-gpu)
 NEEDS_bench-binding = $(python_needs) python:liger_kernel=liger-kernel==0.8.2

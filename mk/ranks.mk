@@ -4,12 +4,15 @@
 
 ranks_programs = $(MAKE) -f tests/ranks/programs.mk -j$(JOBS)
 ranks_bench = $(MAKE) -s -C bench/ranks -j$(JOBS)
-needs_mpi = command:mpirun=openmpi-bin command:mpicc=libopenmpi-dev
+needs_mpi = builds:open-mpi=libopenmpi-dev
 
 NEEDS_test += $(needs_mpi)
 NEEDS_test-gpu += $(needs_mpi)
 NEEDS_lint += $(needs_mpi)
-NEEDS_test-ranks = header:cmocka.h=libcmocka-dev $(needs_mpi)
+NEEDS_test-ranks = $(NEEDS_test-sanitize) $(needs_mpi)
+NEEDS_test-gpu-ranks = $(NEEDS_test-gpu-layer) $(needs_mpi)
+NEEDS_ranks-gpu-build = $(NEEDS_test-gpu-ranks)
+NEEDS_bench-ranks = builds:c++=g++ $(needs_mpi)
 
 test: test-ranks
 test-gpu: test-gpu-ranks
