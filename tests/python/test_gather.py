@@ -53,6 +53,23 @@ def test_keeps_ties_and_marks():
     assert model[2].weight.no_decay
 
 
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="needs PyTorch 2.10")
+def test_keeps_the_gradient_its_type_and_its_hooks():
+    model, arrivals = Gated().bfloat16(), []
+    model.up.weight.grad_dtype = torch.float32
+    model.up.weight.grad = torch.ones(model.up.weight.shape)
+    zeroing = model.up.weight.register_hook(torch.zeros_like)
+    model.up.weight.register_post_accumulate_grad_hook(arrivals.append)
+    tilemlp.quantize_gather(model, "fp8")
+    x = torch.randn(7, HIDDEN).bfloat16()
+    grads = step(model, x)
+    assert (grads["up.weight"].dtype, grads["gate.weight"].dtype) == (torch.float32, torch.bfloat16)
+    assert grads["up.weight"].eq(1).all()
+    zeroing.remove()
+    assert step(model, x)["up.weight"].any()
+    assert [one is model.up.weight for one in arrivals] == [True, True]
+
+
 @pytest.mark.parametrize("patched", [False, True])
 def test_nothing_is_rounded_without_fully_shard(patched):
     model = Gated()

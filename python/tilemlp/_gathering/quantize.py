@@ -63,6 +63,20 @@ def _wrapped(tensor: Tensor, format: str) -> Tensor:
     return QuantizedGatherWeight(unwrapped(tensor), format)
 
 
+def _replacement(weight: Tensor, format: str) -> nn.Parameter:
+    """With all that was set on the weight: a trainer's marks, its gradient and type, and hooks."""
+    new = nn.Parameter(_wrapped(weight.detach(), format))
+    vars(new).update(vars(weight) | vars(new))
+    if getattr(weight, "grad_dtype", weight.dtype) != weight.dtype:
+        new.grad_dtype = weight.grad_dtype  # type: ignore[attr-defined]
+    new.grad = weight.grad
+    # The tables are shared, so that the handles of the hooks still remove them.
+    for table in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(weight, table):
+            setattr(new, table, hooks)
+    return new.requires_grad_(weight.requires_grad)
+
+
 def _formats(module: nn.Module, prefix: str) -> Iterator[tuple[str, str]]:
     """The `state_dict` key and the format of each wrapped weight that `module` itself holds."""
     for name, param in module._parameters.items():
@@ -105,10 +119,7 @@ def quantize_gather(model: nn.Module, format: str) -> list[str]:
     replacements: dict[Tensor, nn.Parameter] = {}
     for name, layer in _mlp_layers(model):
         weight = _weight_of(name, layer)
-        replacement = nn.Parameter(_wrapped(weight.detach(), format), weight.requires_grad)
-        # Trainers leave marks of their own on Parameters.
-        vars(replacement).update(vars(weight) | vars(replacement))
-        replacements[weight] = replacement
+        replacements[weight] = _replacement(weight, format)
     if not replacements:
         warnings.warn(f"quantize_gather found no MLP in this {type(model).__name__}", stacklevel=2)
     replaced = [name for name, param in model.named_parameters() if param in replacements]
