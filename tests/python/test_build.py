@@ -1,15 +1,22 @@
 """Compiling on first use: once for all ranks, with what pip can install, or a clear error."""
 
+import errno
+import multiprocessing
 import os
+import re
 import shutil
 import subprocess
 import sys
+import threading
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import tilemlp
 import torch
 from support import SHARED_LAYERS
 from tilemlp import _capi
-from tilemlp._building import cache, toolchain
+from tilemlp._building import cache, generator, toolchain
 
 pytestmark = pytest.mark.host
 
@@ -83,6 +90,102 @@ def test_a_cache_that_cannot_be_written(monkeypatch):
     monkeypatch.setenv("TILEMLP_CACHE", f"{__file__}/below-a-file")
     with pytest.raises(RuntimeError, match="Set TILEMLP_CACHE"):
         cache.library_for(SPEC, None)
+
+
+@pytest.fixture
+def compiler(monkeypatch, tmp_path):
+    """Sets CC to a shell script. By default that at once makes a library of a few bytes."""
+
+    def use(body="echo code > bundle.so"):
+        script = tmp_path / "cc"
+        script.write_text(f"#!/bin/sh\n{body}\n")
+        script.chmod(0o755)
+        monkeypatch.setenv("CC", str(script))
+
+    return use
+
+
+@pytest.mark.parametrize("damage", [lambda _: b"", lambda b: b[:-9], lambda b: b"\0" + b[1:]])
+def test_a_damaged_library_is_built_again(compiler, capsys, damage):
+    compiler()
+    library = cache.library_for(SPEC, None)
+    whole = library.read_bytes()
+    library.write_bytes(damage(whole))
+    (library.parent / "building-killed").mkdir()
+    assert cache.library_for(SPEC, None).read_bytes() == whole
+    assert "is damaged" in capsys.readouterr().err
+    assert not list(library.parent.glob("building-*"))
+
+
+@pytest.mark.parametrize("writer", ["tilemlp", "compiler"])
+def test_a_full_disk_is_named(compiler, monkeypatch, writer):
+    def fail(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    compiler("echo code | cat > /dev/full")
+    if writer == "tilemlp":
+        monkeypatch.setattr(Path, "write_text", fail)
+    with pytest.raises(RuntimeError, match=r"a cache, because its disk is full.*TILEMLP_CACHE"):
+        cache.library_for(SPEC, None)
+
+
+def test_a_noexec_cache_is_named_before_compiling(monkeypatch):
+    monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_flag=os.ST_NOEXEC))
+    with pytest.raises(RuntimeError, match=r"mounted noexec.*TILEMLP_CACHE"):
+        tilemlp.MLP(48, 80)(torch.zeros(3, 48))
+    assert not cache.folder().exists()
+
+
+def test_ctrl_c_ends_the_compilers_and_says_so(compiler, capsys, tmp_path):
+    first = tmp_path / "first"
+    compiler(f"sleep 0.2; mkdir {first} && echo $$ > {first}/id && kill -INT $PPID; sleep 20")
+    with pytest.raises(KeyboardInterrupt):
+        cache.library_for(SPEC, None)
+    assert "interrupted after" in capsys.readouterr().err
+    assert not Path("/proc", (first / "id").read_text().strip()).exists()
+    assert [path.suffix for path in cache.folder().glob("*/*")] == [".lock"]
+
+
+def test_a_long_build_says_which_bundle_and_how_long(compiler, capsys, monkeypatch):
+    compiler()
+    monkeypatch.setattr(cache, "_NOTICE_SECONDS", 0.0)
+    cache.library_for(SPEC, None)
+    first, second, *_, last = capsys.readouterr().err.splitlines()
+    assert "compiling mlp_64x160_fp32 for cpu with activation silu" in first
+    assert re.search(r"still compiling mlp_64x160_fp32 for cpu, \d+ s so far", second)
+    assert re.search(r"compiled mlp_64x160_fp32 for cpu in \d+ s", last)
+
+
+@pytest.mark.parametrize("place", [(_capi.Plan, "forward"), (generator, "_start")])
+def test_a_child_that_is_forked_during_a_call_can_call(monkeypatch, place):
+    monkeypatch.undo()  # for the cache that the other tests share
+    layer, x = tilemlp.MLP(64, 160), torch.randn(5, 64)
+    weights = {name: getattr(layer, f"{name}_proj").weight for name in ("gate", "up", "down")}
+    expected, real = layer(x), getattr(*place)
+    inside, forked = threading.Event(), threading.Event()
+
+    def stalling(*args):
+        if not inside.is_set():
+            inside.set()
+            forked.wait()
+        return real(*args)
+
+    def call(rows):
+        assert torch.allclose(tilemlp.mlp(x, **weights, rows=rows), expected, atol=1e-6)
+
+    monkeypatch.setattr(*place, stalling)
+    monkeypatch.setattr("tilemlp._forking._PATIENCE", 0.1, raising=False)
+    rows = 9001 + len(place[1])  # options that Lua has yet to read
+    thread = threading.Thread(target=call, args=[rows])
+    thread.start()
+    inside.wait()
+    child = multiprocessing.get_context("fork").Process(target=call, args=[2 * rows])
+    child.start()
+    forked.set()
+    thread.join()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def test_a_cuda_bundle_builds_and_loads_from_wheels_alone(no_toolkit):

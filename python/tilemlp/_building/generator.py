@@ -1,10 +1,12 @@
 """The Lua generator, run in this process through lupa."""
 
 import functools
-import threading
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from tilemlp import _forking
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 
@@ -27,7 +29,7 @@ end, function(spec, target, sources)
 end
 """
 
-_lock = threading.RLock()
+_lock = _forking.Lock()
 
 
 def _read_module(name: str) -> str | None:
@@ -46,9 +48,12 @@ def _start() -> tuple[Any, Any, Any]:
     return (lua, *lua.execute(_START, _read_module))
 
 
+os.register_at_fork(after_in_child=_start.cache_clear)  # another thread may have been inside Lua
+
+
 def load(keys: Mapping[str, object]) -> Any:
     """The checked spec, as a Lua table. The activation may be the text of a Lua function."""
-    with _lock:
+    with _lock.current:
         lua, load_spec, _ = _start()
         settings = lua.table_from([f"activation={keys['activation']}"])
         spec, mistakes = load_spec(lua.table_from(keys, recursive=True), settings)
@@ -65,7 +70,7 @@ def generate(keys: Mapping[str, object], target: str) -> dict[str, str]:
         for path in (ROOT / folder).rglob("*")
         if path.suffix in (".c", ".h", ".cu", ".cuh", ".in")
     }
-    with _lock:
+    with _lock.current:
         lua, _, generate_files = _start()
         files, problem = generate_files(load(keys), target, lua.table_from(sources))
         if files is None:

@@ -3,6 +3,7 @@
 It needs neither make nor a system BLAS nor a CUDA toolkit: pip can bring all but a C compiler.
 """
 
+import ctypes
 import functools
 import importlib.util
 import os
@@ -54,7 +55,8 @@ def _compiler(variable: str, names: tuple[str, ...], package: str) -> Command:
     missing = f"{variable}={chosen} was not found" if chosen else f"there is no {names[0]} on PATH"
     raise RuntimeError(
         f"tilemlp compiles its kernels on first use, but {missing}. "
-        f"Install a compiler (apt install {package}), or name one in {variable}."
+        f"Install a compiler (apt install {package}), or name one in {variable}. "
+        "tilemlp.precompile can also fill the cache on another machine."
     )
 
 
@@ -79,6 +81,19 @@ def _openblas() -> tuple[list[str], list[str]]:
         libraries = [*_search_flags([folder / "lib"]), "-lscipy_openblas"]
         return [f"-I{folder / 'include'}", *renames], libraries
     return [], ["-lopenblas"]
+
+
+def load_openblas() -> None:
+    """A library that was built elsewhere looks for SciPy's build in the wrong folder."""
+    for folder in _package_folders("scipy_openblas32"):
+        ctypes.CDLL(str(folder / "lib/libscipy_openblas.so"))
+
+
+def identity(for_card: bool) -> tuple[object, ...]:
+    """What a library depends on besides its sources: this file's flags, and what it links to."""
+    cuda = str(torch.version.cuda).partition(".")[0]
+    linked = cuda if for_card else bool(_package_folders("scipy_openblas32"))
+    return Path(__file__).read_bytes(), linked
 
 
 def _examine_nvcc(path: Path) -> Nvcc | None:

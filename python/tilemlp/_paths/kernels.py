@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tilemlp import _capi as capi
+from tilemlp import _forking
 from tilemlp._building import cache
 from tilemlp._capi import Param
 from tilemlp._policy import Policy
@@ -141,12 +141,12 @@ class Kernels:
     def __init__(self, layer: Layer, device: torch.device, tf32: bool) -> None:
         self.layer, self.device = layer, device
         card = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
-        library = capi.Library(cache.library_for(layer.spec(), card))
+        library = cache.load(layer.spec(), card)
         config = library.config(0)
         config.tf32 = tf32
         with self._on_device():
             self._context = capi.Context(library, config)
-        self._lock = threading.Lock()  # a context serves one thread at a time
+        self._lock = _forking.Lock()  # a context serves one thread at a time
         self._plan = functools.lru_cache(maxsize=256)(self._make_plan)
 
     def _on_device(self) -> contextlib.AbstractContextManager[object]:
@@ -165,7 +165,7 @@ class Kernels:
         )
         for param, dtype in zip(self.layer.params, grads[1:], strict=False):
             options.grads[param] = dtype
-        with self._lock:
+        with self._lock.current:
             return capi.Plan(self._context, options)
 
     def allocate(self, size: int) -> Tensor:
@@ -188,7 +188,7 @@ class Kernels:
             args.weights[param] = tensor.data_ptr()
         if self.device.type == "cuda":
             args.stream = torch.cuda.current_stream(self.device).cuda_stream
-        with self._lock, self._on_device():
+        with self._lock.current, self._on_device():
             call(args)
 
     def forward(self, plan: capi.Plan, inputs: Sequence[Tensor], kept: Tensor | None) -> Tensor:
