@@ -1,7 +1,12 @@
 """Fine-tunes SmolLM2-135M with transformers' Trainer, on a CPU or a GPU, with tiled MLPs.
 
-pip install transformers accelerate
-python finetune.py [--text FILE] [--length 8192] [--fp8] [--output FOLDER]
+Tiling the MLPs lowers the peak only once nothing larger is left, so this example does three things.
+Gradient checkpointing keeps one layer's activations at a time. On a GPU, Liger's chunked loss never
+holds the logits of all tokens, which would otherwise set the peak. The largest tensors are then the
+MLP's, and `tilemlp.patch` bounds those. Liger has no CPU kernels, so a CPU takes the stock loss.
+
+pip install transformers accelerate liger-kernel
+python finetune.py [--text FILE] [--length 8192] [--fp8] [--stock-loss] [--output FOLDER]
 """
 
 import argparse
@@ -23,6 +28,7 @@ def parse_options() -> argparse.Namespace:
     add("--steps", type=int, default=10)
     add("--learning-rate", type=float, default=1e-4)
     add("--fp8", action="store_true", help="the MLPs' products in FP8; for a Hopper card")
+    add("--stock-loss", action="store_true", help="do without Liger, and hold all the logits")
     add("--output", type=Path, help="where to save the model")
     return parser.parse_args()
 
@@ -32,7 +38,7 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
 
-    report = tilemlp.patch(model, compute="fp8" if options.fp8 else None)  # all that tilemlp needs
+    report = tilemlp.patch(model, compute="fp8" if options.fp8 else None)
 
     text = options.text.read_text(encoding="utf-8") if options.text else "\n".join(topics.values())
     tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
@@ -50,6 +56,9 @@ def main() -> None:
             gradient_checkpointing=True,
             # The kind whose replay skips the MLP.
             gradient_checkpointing_kwargs={"use_reentrant": False},
+            use_liger_kernel=on_gpu and not options.stock_loss,
+            # Liger's MLP would replace ours.
+            liger_kernel_config={"swiglu": False, "geglu": False},
             logging_steps=1,
             save_strategy="no",
             report_to=[],
@@ -63,6 +72,8 @@ def main() -> None:
 
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     print(f"loss: {losses[0]:.3f} -> {losses[-1]:.3f}\n{report}")
+    if on_gpu:
+        print(f"peak: {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB")
 
 
 if __name__ == "__main__":
