@@ -7,20 +7,21 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from bench import ROOT
-from bench.shapes import SUITE_CASES, Shape, bundles_of, target_of
+from bench.shapes import Shape
+from bench.suites import SUITES, Suite
 
 FOLDER = ROOT / "out" / "bench"
 
 
-def folders_of(suite: str, shape: Shape) -> dict[Path, Shape]:
+def folders_of(suite: Suite, shape: Shape) -> dict[Path, Shape]:
     """The bundles that one race needs."""
-    return {FOLDER / target_of(suite) / one.name: one for one in bundles_of(suite, shape)}
+    return {FOLDER / suite.target / one.name: one for one in suite.bundles(shape)}
 
 
 def generate(target: str) -> None:
     folders: dict[Path, Shape] = {}
-    for suite, cases in SUITE_CASES.items():
-        for shape, _ in cases if target_of(suite) == target else ():
+    for suite in SUITES.values():
+        for shape, _ in suite.cases if suite.target == target else ():
             folders |= folders_of(suite, shape)
     for folder, shape in folders.items():
         folder.parent.mkdir(parents=True, exist_ok=True)

@@ -17,6 +17,8 @@ PEERS = {  # legend, marker, colour
     names.UNTILED: ("PyTorch, untiled", "o", "#444444"),
     names.COMPILED: ("torch.compile, untiled", "x", "#444444"),
     names.LIGER_UNTILED: ("Liger, untiled", "+", "#2e8b57"),
+    names.LIGER_FUSED: ("Liger, fused and untiled", "1", "#2e8b57"),
+    names.QUACK: ("quack, untiled", "*", "#b8860b"),
 }
 
 
@@ -24,7 +26,7 @@ def draw_panel(axes: Any, heat: Heat) -> None:
     points = {
         name: (entry.scratch / MIB, entry.ms)
         for name, entry in heat.timed().items()
-        if entry.scratch and not name.endswith(checkpointed(""))
+        if entry.scratch and not entry.fp8 and not name.endswith(checkpointed(""))
     }
     ours = {at for name, at in points.items() if heat.entries[name].plan and name != names.LIBRARY}
     curve = zip(*sorted(ours), strict=True)
@@ -62,5 +64,5 @@ def draw(run: Run, path: Path) -> None:
             legend |= dict(zip(labels, handles, strict=True))
         panels[0].set_ylabel("forward + backward, ms")
         figure.suptitle(f"One SwiGLU layer in bf16 on {run.machine['device']}")
-        figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)
+        figure.legend(legend.values(), legend, loc="outside lower center", ncols=5, frameon=False)
         figure.savefig(path, metadata={"Date": None})

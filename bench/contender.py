@@ -4,9 +4,8 @@ import abc
 import math
 from collections.abc import Hashable
 
-from bench.goals import FP8_ERROR
 from bench.problem import Problem, Results, relative_errors
-from bench.results import Measurement
+from bench.results import FP8_ERROR, Measurement
 
 
 class Contender(abc.ABC):

@@ -1,4 +1,7 @@
-"""The floor: a tiled step's products (11 if gated) on the vendor's BLAS, and nothing else."""
+"""The floor: a step's products on the vendor's BLAS, and nothing else.
+
+A gated layer has 11 if it is tiled, and 9 if it is not and so recomputes nothing.
+"""
 
 import ctypes
 from collections.abc import Callable
@@ -38,22 +41,25 @@ def sgemm_of(library: ctypes.CDLL) -> Multiply:
 
 
 class Floor(Contender):
-    def __init__(self, problem: Problem, multiply: Multiply = torch_multiply) -> None:
+    def __init__(
+        self, problem: Problem, multiply: Multiply = torch_multiply, tiled: bool = True
+    ) -> None:
         self.problem, self.multiply = problem, multiply
         weights = {name: weight.detach() for name, weight in problem.layer.named_parameters()}
         names = [name for name in ("gate_proj.weight", "up_proj.weight") if name in weights]
         down, outputs = weights["down_proj.weight"], problem.outputs
-        buffers = down.new_empty(len(names) + 1, min(ROWS, problem.tokens), down.shape[1])
+        rows = min(ROWS, problem.tokens) if tiled else problem.tokens
+        buffers = down.new_empty(len(names) + 1, rows, down.shape[1])
 
         # Each projection stands in for its own gradient, and the last for the activation.
         forward, backward = [], []
         tensors = (problem.x, problem.dy, outputs["y"], outputs["dx"])
-        for x, dy, y, dx in zip(*(tensor.split(ROWS) for tensor in tensors), strict=True):
+        for x, dy, y, dx in zip(*(tensor.split(rows) for tensor in tensors), strict=True):
             *pres, value_grad = buffers[:, : len(x)]
             pairs = list(zip(names, pres, strict=True))
             project = [(x, weights[name].T, pre) for name, pre in pairs]
             forward += [*project, (pres[-1], down.T, y)]
-            backward += [*project, (dy, down, value_grad)]
+            backward += [*(project if tiled else []), (dy, down, value_grad)]
             backward += [(pre, weights[name], dx) for name, pre in pairs]
             backward += [(pre.T, x, outputs[name]) for name, pre in pairs]
             backward += [(dy.T, pres[-1], outputs["down_proj.weight"])]

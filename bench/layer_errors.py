@@ -14,8 +14,8 @@ import tilemlp
 from torch import Tensor, nn
 
 from bench import pretrained
-from bench.goals import FP8_ERROR
 from bench.problem import Results, autograd_step, relative_errors
+from bench.results import FP8_ERROR
 
 
 def record_traffic(model: Any, mlps: Sequence[nn.Module], batch: Tensor) -> list[list[Tensor]]:

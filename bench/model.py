@@ -1,35 +1,32 @@
 """A whole Llama-3.2-1B-shaped model with each MLP: `python -m bench.model`, on a GPU.
 
-A step is forward and backward of one sequence in bf16, with checkpointing and a chunked loss. Its
-peak is that of PyTorch's allocated bytes: weights and gradients are in it, and no optimizer.
+A step is forward and backward of one sequence in bf16, with checkpointing. Its peak is that of
+PyTorch's allocated bytes: weights and gradients are in it, and no optimizer. The model runs first
+as transformers has it, and then with Liger's norm, rotary embedding and chunked loss.
 """
 
 import argparse
 import statistics
 import time
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import tilemlp
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
+from liger_kernel import transformers as liger
+from torch import nn
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 from bench import rivals
-from bench.binding import PROJECTIONS, start_compiling
 from bench.policy import parse_bytes
 from bench.shapes import LLAMA_1B
 
 GIB = 1 << 30
-LOSS_ROWS = 512
 LENGTH_STEP = 1024
 VOCABULARY = 128256
 
 
 def build_model() -> Any:
-    from transformers import AutoModelForCausalLM, LlamaConfig
-
     config = LlamaConfig(
         **vars(rivals.config_of(LLAMA_1B)),
         vocab_size=VOCABULARY,
@@ -46,25 +43,17 @@ def build_model() -> Any:
     return model.train()
 
 
-def variants(model: Any) -> dict[str, list[nn.Module]]:
-    """Each contender's MLPs, all over the model's one set of weights."""
-    from liger_kernel.transformers import LigerTiledSwiGLUMLP
+def mlps_like(model: Any, kind: type[nn.Module]) -> list[nn.Module]:
+    """An MLP of this class for each layer, over the model's one set of weights."""
+    build = partial(kind, model.config)
+    return [rivals.sharing_weights(layer.mlp, build) for layer in model.model.layers]
 
-    own = [layer.mlp for layer in model.model.layers]
 
-    def over_own_weights(kind: Callable[[Any], nn.Module]) -> list[nn.Module]:
-        with torch.device("meta"):
-            mlps = [kind(model.config) for _ in own]
-        for mlp, source in zip(mlps, own, strict=True):
-            for name in PROJECTIONS:
-                setattr(mlp, name, getattr(source, name))
-        return mlps
-
-    ours = over_own_weights(type(own[0]))
-    report = tilemlp.patch(nn.ModuleList(ours))
-    if len(report.generated) != len(own):
+def patched(mlps: list[nn.Module]) -> list[nn.Module]:
+    report = tilemlp.patch(nn.ModuleList(mlps))
+    if len(report.generated) != len(mlps):
         raise RuntimeError(f"not every layer is on the generated path: {report}")
-    return {"unpatched": own, "Liger tiled": over_own_weights(LigerTiledSwiGLUMLP), "tilemlp": ours}
+    return mlps
 
 
 class Trainee:
@@ -73,23 +62,16 @@ class Trainee:
         self.peaks: dict[int, int] = {}  # by length
         self.loss = self.grad_norm = 0.0
 
-    def _chunk_loss(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        return functional.cross_entropy(self.model.lm_head(hidden).float(), labels, reduction="sum")
-
     def step(self, length: int) -> float:
         """Returns its seconds."""
         for layer, mlp in zip(self.model.model.layers, self.mlps, strict=True):
             layer.mlp = mlp
         torch.manual_seed(length)
-        ids = torch.randint(VOCABULARY, [length + 1], device=self.model.device)
+        ids = torch.randint(VOCABULARY, [1, length], device=self.model.device)
         torch.cuda.synchronize()
         torch.cuda.reset_peak_memory_stats()
         start = time.perf_counter()
-        hidden = self.model.model(ids[None, :-1], use_cache=False).last_hidden_state[0]
-        chunks = zip(hidden.split(LOSS_ROWS), ids[1:].split(LOSS_ROWS), strict=True)
-        losses = [checkpoint(self._chunk_loss, *chunk, use_reentrant=False) for chunk in chunks]
-        del hidden, chunks
-        loss = torch.stack(losses).sum() / length
+        loss = self.model(ids, labels=ids, use_cache=False).loss
         loss.backward()
         torch.cuda.synchronize()
         seconds = time.perf_counter() - start
@@ -119,6 +101,16 @@ class Trainee:
             self.step(max(int(guess) // LENGTH_STEP * LENGTH_STEP, fits + LENGTH_STEP))
 
 
+def race(loss: str, trainees: dict[str, Trainee], tokens: int, rounds: int) -> None:
+    """Prints a row for each. One more round comes first, to warm up."""
+    times = [{name: one.step(tokens) for name, one in trainees.items()} for _ in range(1 + rounds)]
+    for name, trainee in trainees.items():
+        ms = 1e3 * statistics.median(one[name] for one in times[1:])
+        cells = [loss, name, f"{ms:.0f}", f"{trainee.peaks[tokens] / GIB:.2f}"]
+        cells += [f"{trainee.loss:.4f}", f"{trainee.grad_norm:.4f}"]
+        print("|", " | ".join(cells), "|", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.model", description=__doc__)
     parser.add_argument("--tokens", type=int, default=16384, help="of the timed steps")
@@ -127,28 +119,28 @@ def main() -> None:
     options = parser.parse_args()
     if options.rounds < 1 or options.tokens < 1 or options.tokens % LENGTH_STEP:
         parser.error(f"--rounds must be positive, and --tokens a multiple of {LENGTH_STEP}")
-    start_compiling(LLAMA_1B)
+    if not torch.cuda.is_available():
+        parser.exit(1, "bench: PyTorch sees no GPU\n")
     model = build_model()
-    trainees = {name: Trainee(model, mlps) for name, mlps in variants(model).items()}
+    own = type(model.model.layers[0].mlp)
+    ours = patched(mlps_like(model, own))
 
-    # The first round only warms up.
-    rounds = [
-        {name: trainee.step(options.tokens) for name, trainee in trainees.items()}
-        for _ in range(1 + options.rounds)
-    ]
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {options.tokens} tokens")
-    longest = f"longest in {options.cap / GIB:g} GiB"
-    print(f"| MLP | step, ms | peak, GiB | loss | gradient norm | {longest} |")
-    print("|---|---|---|---|---|---|")
-    for name, trainee in trainees.items():
-        ms = 1e3 * statistics.median(one[name] for one in rounds[1:])
-        cells = [name, f"{ms:.0f}", f"{trainee.peaks[options.tokens] / GIB:.2f}"]
-        cells += [f"{trainee.loss:.4f}", f"{trainee.grad_norm:.4f}"]
-        print("|", " | ".join(cells), "| ", end="", flush=True)
-        print(f"{trainee.longest(options.cap):,} |", flush=True)
-    for name, trainee in trainees.items():
-        peaks = (f"{length}: {peak / GIB:.2f}" for length, peak in sorted(trainee.peaks.items()))
-        print(f"{name}, GiB by length: {', '.join(peaks)}")
+    print("| loss | MLP | step, ms | peak, GiB | its value | gradient norm |\n" + "|---" * 6 + "|")
+    stock = {"unpatched": Trainee(model, mlps_like(model, own)), "tilemlp": Trainee(model, ours)}
+    race("stock", stock, options.tokens, options.rounds)
+
+    liger.apply_liger_kernel_to_llama(model=model, swiglu=False)
+    chunked = {
+        "unpatched": Trainee(model, mlps_like(model, own)),
+        "Liger untiled": Trainee(model, mlps_like(model, liger.LigerSwiGLUMLP)),
+        "Liger tiled": Trainee(model, mlps_like(model, liger.LigerTiledSwiGLUMLP)),
+        "tilemlp": Trainee(model, ours),
+    }
+    race("chunked", chunked, options.tokens, options.rounds)
+    for name, trainee in chunked.items():
+        longest = trainee.longest(options.cap)
+        print(f"{name}: {longest:,} tokens fit in {options.cap / GIB:g} GiB", flush=True)
 
 
 if __name__ == "__main__":

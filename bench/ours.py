@@ -1,16 +1,17 @@
 """Our layer: a bundle through the C API, and a model through `tilemlp.patch`."""
 
-import importlib
 from functools import cached_property
+from typing import Any
 
+import tilemlp
 import torch
 from tilemlp import _capi as capi
-from torch import Tensor, nn
+from torch import Tensor
 
 from bench import rivals
 from bench.contender import Contender, record_errors, require_identical, require_right
 from bench.policy import Policy
-from bench.problem import Problem
+from bench.problem import Layer, Problem
 from bench.results import Measurement
 
 PARAMS = {
@@ -117,22 +118,23 @@ class Fp8Bundle(Bundle):
 
 
 class Patched(rivals.Autograd):
-    """Hugging Face's Llama MLP after `tilemlp.patch`, under checkpointing."""
+    """The problem's layer after `tilemlp.patch` with these options. It has to run on `path`."""
 
-    def __init__(self, problem: Problem, budget: int) -> None:
-        from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
-
-        sizes = rivals.config_of(problem.shape)
-        config = LlamaConfig(**vars(sizes), num_attention_heads=1)
-        model = nn.Sequential(rivals.sharing_weights(problem, lambda: LlamaMLP(config)))
-        report = importlib.import_module("tilemlp").patch(model, budget=budget)
-        if not report.generated:
-            raise RuntimeError(f"the layer is not on the generated path: {report}")
-        super().__init__(problem, model, checkpointed=True)
+    def __init__(
+        self, problem: Problem, checkpointed: bool, path: str = "generated", **options: Any
+    ) -> None:
+        layer = rivals.sharing_weights(problem.layer, lambda: Layer(problem.shape))
+        self.report = tilemlp.patch(layer, **options)
+        self.path, self.fp8 = path, options.get("compute") == "fp8"
+        super().__init__(problem, layer, checkpointed)
 
     def admit(self, record: Measurement) -> None:
+        record.fp8 = self.fp8
+        self.problem.reference  # noqa: B018 (its peak comes before the results take memory)
         # The binding may keep its workspace between calls, so count from before its first one.
         record.scratch = self.measure_scratch()
+        if not self.report.calls[""][self.path]:
+            raise RuntimeError(f"it is not on the {self.path} path: {self.report}")
         first = self.step()
         record_errors(record, self.problem, first)
         require_right(record, self.problem)

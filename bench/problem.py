@@ -31,6 +31,10 @@ class Layer(nn.Module):
         for parameter in self.parameters():
             nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5)
 
+    @property
+    def projections(self) -> list[str]:
+        return ["gate_proj"] * (self.gate_proj is not None) + ["up_proj", "down_proj"]
+
     def forward(self, x: Tensor) -> Tensor:
         if self.gate_proj is None:
             return self.down_proj(self.act_fn(self.up_proj(x)))

@@ -17,11 +17,15 @@ from bench.problem import Problem
 from bench.results import Heat, Measurement
 
 TURN_SECONDS = 0.15
-MAX_TURN_STEPS = 100
+MAX_TURN_STEPS = 200
 
 # A step of this many operations takes seconds on a GPU, and averages out the drift by itself.
 LONG_STEP = 3e14
 LONG_STEP_ROUNDS = 3
+
+
+def operations(problem: Problem) -> int:
+    return 22 * problem.tokens * problem.shape.hidden * problem.shape.intermediate
 
 
 def seconds_per_step(contender: Contender, steps: int) -> float:
@@ -32,6 +36,15 @@ def seconds_per_step(contender: Contender, steps: int) -> float:
         contender.step()
     wait()
     return (time.perf_counter() - start) / steps
+
+
+def steps_per_turn(contender: Contender, record: Measurement) -> int:
+    """From its last turn. The first goes by a nominal speed, since a trial costs as much."""
+    if record.rounds_ms:
+        seconds = record.rounds_ms[-1] / 1e3
+    else:
+        seconds = operations(contender.problem) / (6e14 if contender.problem.x.is_cuda else 1e11)
+    return max(1, min(round(TURN_SECONDS / seconds), MAX_TURN_STEPS))
 
 
 def kernel_times(contender: Contender) -> list[tuple[str, int, float]]:
@@ -78,19 +91,16 @@ class Race:
         return record.scratch if record and not record.failure else None
 
     def run(self, rounds: int) -> None:
-        # The steps per turn come from a nominal speed: a trial step would cost as much as a turn.
-        shape, on_gpu = self.problem.shape, self.problem.x.is_cuda
-        operations = 22 * self.problem.tokens * shape.hidden * shape.intermediate
-        steps = round(TURN_SECONDS * (6e14 if on_gpu else 1e11) / operations)
-        steps = max(1, min(steps, MAX_TURN_STEPS))
+        is_long = operations(self.problem) > LONG_STEP
         shuffler = random.Random(0)
-        for _ in range(min(rounds, LONG_STEP_ROUNDS) if operations > LONG_STEP else rounds):
+        for _ in range(min(rounds, LONG_STEP_ROUNDS) if is_long else rounds):
             for name, contender, record in shuffler.sample(self._runners, len(self._runners)):
                 if not record.failure:
                     with failure_noted(name, record):
-                        turn = steps if contender.problem is self.problem else 1
-                        record.rounds_ms.append(1e3 * seconds_per_step(contender, turn))
+                        steps = steps_per_turn(contender, record)
+                        record.rounds_ms.append(1e3 * seconds_per_step(contender, steps))
         # Other processes only ever slow a CPU down; a GPU's clock moves both ways.
+        on_gpu = self.problem.x.is_cuda
         typical: Callable[[list[float]], float] = statistics.median if on_gpu else min
         for _, _, record in self._runners:
             if not record.failure:

@@ -1,7 +1,16 @@
 """The tables."""
 
-from bench.goals import ERROR_RATIO, FP8_ERROR, Goal, goals_of
-from bench.results import FLOOR, FP8_FAST_FLOOR, MIB, Heat, Measurement, Run
+from bench.results import (
+    ERROR_RATIO,
+    FLOOR,
+    FP8_ERROR,
+    FP8_FAST_FLOOR,
+    MIB,
+    Goal,
+    Heat,
+    Measurement,
+    Run,
+)
 
 
 def cell(value: float | None, width: int, digits: int) -> str:
@@ -45,10 +54,11 @@ def heat_table(heat: Heat) -> str:
 
 def goal_line(heat: Heat, goal: Goal) -> str:
     """Empty if the goal's contenders were not entered."""
-    ours, rival = heat.entries.get(goal.ours), heat.entries.get(goal.rival)
+    rival_name = goal.rival if isinstance(goal.rival, str) else heat.fastest(goal.rival)
+    ours, rival = heat.entries.get(goal.ours), heat.entries.get(rival_name)
     if ours is None or rival is None:
         return ""
-    versus = f"{goal.ours} / {goal.rival}"
+    versus = f"{goal.ours} / {rival_name}"
     if ours.ms is None or rival.ms is None:
         return f"  FAILED {versus}"
     limit = goal.scratch_bytes
@@ -56,12 +66,9 @@ def goal_line(heat: Heat, goal: Goal) -> str:
         limit = goal.scratch_share * rival.scratch
     speedup = rival.ms / ours.ms
     fits = limit is None or (ours.scratch is not None and ours.scratch <= limit)
-    if goal.speedup < 1:
-        ratio = f"time  {1 / speedup:5.3f} <= {1 / goal.speedup:4.2f}"
-    else:
-        ratio = f"speed {speedup:5.3f} >= {goal.speedup:4.2f}"
+    ratio = f"speed {speedup:6.3f} >={cell(goal.speedup, 6, 3)}"
     scratch = cell(mebibytes(ours.scratch), 7, 1) + " <=" + cell(mebibytes(limit), 7, 1)
-    verdict = "met   " if speedup > goal.speedup and fits else "MISSED"
+    verdict = "met   " if speedup >= (goal.speedup or 0) and fits else "MISSED"
     return f"  {verdict} {ratio} {scratch} MiB  {versus}"
 
 
@@ -71,7 +78,7 @@ def error_line(run: Run) -> str:
         for heat in run.heats
         for name, entry in heat.entries.items()
         if heat.suite != "cpu" and entry.error_ratio and not entry.fp8
-        if entry.plan or name.startswith("ours")
+        if entry.plan or name.startswith(("ours", "patched"))
     ]
     if not ratios:
         return ""
@@ -98,6 +105,6 @@ def fp8_error_line(run: Run) -> str:
 def goal_table(run: Run) -> str:
     lines = []
     for heat in run.heats:
-        if goals := [line for goal in goals_of(heat) if (line := goal_line(heat, goal))]:
+        if goals := [line for goal in heat.goals if (line := goal_line(heat, goal))]:
             lines += [f"{heat.suite}: {heat.title}", *goals]
     return "\n" + "\n".join(filter(None, [*lines, error_line(run), fp8_error_line(run)]))

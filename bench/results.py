@@ -1,6 +1,7 @@
-"""What a run records, and the names by which goals and the chart find it."""
+"""What a run records, and the names that several suites or the chart share."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,23 +10,23 @@ FLOOR = "bare products"
 UNTILED = "untiled"
 COMPILED = "torch.compile"
 LIGER_UNTILED = "Liger untiled"
+LIGER_FUSED = "Liger fused"
+QUACK = "quack"
 LIGER = "Liger tiled"
 LIGER_4096 = "Liger tiled 4096"
 DEEPSPEED = "DeepSpeed tiled"
-UNTILED_LAYERS = (UNTILED, COMPILED, LIGER_UNTILED)
+UNTILED_LAYERS = (UNTILED, COMPILED, LIGER_UNTILED, LIGER_FUSED, QUACK)
 
 AUTO = "ours"
 LIBRARY = "ours, library path"
 KEEP = "ours, keep all"
-TENFOLD = "ours, 10x tokens"
-
 FP8 = "ours FP8"
-FP8_IN_BUDGET = "ours FP8 in 1 GiB"
-FP8_KEEP = "ours FP8, keep all"
-FP8_FLOOR = "bare FP8 products"
 FP8_FAST_FLOOR = "bare FP8 products, fast sums"
 
 MIB = 1 << 20
+
+ERROR_RATIO = 1.1  # the limit on our error, as a multiple of the untiled layer's
+FP8_ERROR = 0.12  # the limit on our relative error in FP8
 
 
 def checkpointed(name: str) -> str:
@@ -51,6 +52,17 @@ class Measurement:
 
 
 @dataclass
+class Goal:
+    """`ours` is at least `speedup` times as fast as `rival`, or as the fastest of several."""
+
+    ours: str
+    rival: str | Sequence[str]
+    speedup: float | None  # None for a goal on scratch alone
+    scratch_share: float | None = 1  # of the rival's scratch, at most
+    scratch_bytes: float | None = None
+
+
+@dataclass
 class Heat:
     """Contenders that were timed together. Only within one are times comparable."""
 
@@ -60,6 +72,7 @@ class Heat:
     intermediate: int
     tokens: int
     entries: dict[str, Measurement] = field(default_factory=dict)
+    goals: list[Goal] = field(default_factory=list)
 
     @property
     def title(self) -> str:
@@ -68,7 +81,7 @@ class Heat:
     def timed(self) -> dict[str, Measurement]:
         return {name: entry for name, entry in self.entries.items() if entry.ms is not None}
 
-    def fastest(self, names: tuple[str, ...]) -> str:
+    def fastest(self, names: Sequence[str]) -> str:
         """The first name, if none of them was timed."""
         times = [(entry.ms, name) for name, entry in self.timed().items() if name in names]
         return min(times)[1] if times else names[0]
@@ -88,4 +101,5 @@ class Run:
         data: dict[str, Any] = json.loads(path.read_text())
         for heat in data["heats"]:
             heat["entries"] = {name: Measurement(**it) for name, it in heat["entries"].items()}
+            heat["goals"] = [Goal(**it) for it in heat.get("goals", [])]
         return cls(data["machine"], [Heat(**heat) for heat in data["heats"]])

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import importlib
 import importlib.metadata
 import platform
 import time
@@ -11,18 +12,20 @@ from pathlib import Path
 
 import torch
 
-from bench import bundles, report, shapes
+from bench import bundles, report
+from bench.lineup import Build, Lineup
 from bench.problem import Problem
 from bench.race import Race, failure_noted
 from bench.results import Heat, Measurement, Run
-from bench.suites import SUITES, Build, Lineup
+from bench.shapes import Shape
+from bench.suites import SUITES, shapes_of
 
-Entry = tuple[str, shapes.Shape, int, list[Build]]  # suite, shape, tokens, our libraries
+Entry = tuple[str, Shape, int, list[Build]]  # suite, shape, tokens, our libraries
 
 
 def describe_machine(on_gpu: bool) -> dict[str, str]:
     machine = {"device": torch.cuda.get_device_name() if on_gpu else platform.machine() + " CPU"}
-    for package in ("torch", "liger-kernel", "deepspeed"):
+    for package in ("torch", "liger-kernel", "deepspeed", "quack-kernels"):
         for found in importlib.metadata.distributions(name=package):
             machine.setdefault(package, found.version)
     return machine
@@ -30,8 +33,8 @@ def describe_machine(on_gpu: bool) -> dict[str, str]:
 
 def given_builds(builds: list[Build], tokens: list[int] | None) -> Iterator[Entry]:
     """Groups libraries named on the command line by the shape that each turns out to have."""
-    known = {(it.hidden, it.intermediate): it for it in shapes.BY_TARGET["cuda"].values()}
-    groups: dict[shapes.Shape, list[Build]] = {}
+    known = {(it.hidden, it.intermediate): it for it in shapes_of("cuda").values()}
+    groups: dict[Shape, list[Build]] = {}
     for build in builds:
         with failure_noted(build.label, Measurement()):
             info = build.context().info
@@ -40,7 +43,7 @@ def given_builds(builds: list[Build], tokens: list[int] | None) -> Iterator[Entr
                 raise ValueError(f"{info.hidden}x{info.intermediate} is not in bench/shapes.py")
             groups.setdefault(shape, []).append(build)
     for shape, group in groups.items():
-        for count in tokens or [dict(shapes.HEADLINE).get(shape, 32768)]:
+        for count in tokens or [dict(SUITES["tune"].cases).get(shape, 32768)]:
             yield "tune", shape, count, group
 
 
@@ -60,8 +63,10 @@ def add_variants(entries: list[Entry], variants: list[Build]) -> None:
 
 def run_heat(options: argparse.Namespace, entry: Entry) -> Heat:
     suite, shape, tokens, builds = entry
-    race = Race(suite, Problem(shape, tokens, shapes.target_of(suite)))
-    SUITES[suite](Lineup(race, builds, options.skip, options.policies))
+    module = importlib.import_module(f"bench.suites.{suite}")
+    make_problem = getattr(module, "make_problem", Problem)
+    race = Race(suite, make_problem(shape, tokens, SUITES[suite].target))
+    module.enter(Lineup(race, builds, options.skip, options.policies))
     race.run(options.rounds)
     if options.profile:
         race.profile()
@@ -70,16 +75,23 @@ def run_heat(options: argparse.Namespace, entry: Entry) -> Heat:
 
 def run(
     options: argparse.Namespace,
-    cases: list[tuple[str, shapes.Shape, int]],
+    cases: list[tuple[str, Shape, int]],
     libraries: dict[Path, Future[Path]],
 ) -> bool:
     """Returns whether every contender ran, and every one of ours was right."""
-    on_gpu = bool(options.libraries) or options.suites != ["cpu"]
+    on_gpu = bool(options.libraries) or any(
+        SUITES[suite].target == "cuda" for suite in options.suites
+    )
     if on_gpu and not torch.cuda.is_available():
         raise OSError("PyTorch sees no GPU, and only the cpu suite runs without one")
     builds = {path: Build(str(path), library) for path, library in libraries.items()}
     entries = [
-        (suite, shape, tokens, [builds[folder] for folder in bundles.folders_of(suite, shape)])
+        (
+            suite,
+            shape,
+            tokens,
+            [builds[folder] for folder in bundles.folders_of(SUITES[suite], shape)],
+        )
         for suite, shape, tokens in cases
     ]
     given = [builds[path] for path in options.libraries]

@@ -1,18 +1,24 @@
 # make bench           ours beside its peers and the bare products; without a GPU, the cpu suite
 # make bench-generate  only write the bundles, to out/bench; this is the half that needs Lua
 # make bench-run       only build and measure them; BENCH takes the flags of `python -m bench run`
+# make bench-binding   on a GPU: the binding beside the C API, and LoRA beside Liger
+# make bench-model     on a GPU: a whole model's time, memory and longest sequence
 # make bench-finetune TEXT=FILE  FP8 beside bf16 in a pretrained model, which it downloads
 
 BENCH ?= --chart docs/time-against-scratch.svg
 
-NEEDS_bench-run = python:torch=torch python:numpy=numpy python:matplotlib=matplotlib \
-  python:lupa=lupa python:transformers=transformers python:liger_kernel=liger-kernel==0.8.2 \
-  python:deepspeed=deepspeed==0.19.6
+# The peers are at their newest releases.
+bench_needs = command:c++=g++ python:torch=torch python:numpy=numpy python:lupa=lupa \
+  python:transformers=transformers python:liger_kernel=liger-kernel==0.8.7
+NEEDS_bench-run = $(bench_needs) python:matplotlib=matplotlib python:deepspeed=deepspeed==0.20.3 \
+  python:quack=quack-kernels[cu13]==0.6.5
+NEEDS_bench-binding = $(bench_needs) python:peft=peft
+NEEDS_bench-model = $(bench_needs)
 NEEDS_bench = $(NEEDS_bench-run)
 NEEDS_bench-finetune = python:torch=torch==2.11.0 python:numpy=numpy python:lupa=lupa \
   python:transformers=transformers python:scipy_openblas32=scipy-openblas32
 
-.PHONY: bench bench-generate bench-run bench-finetune
+.PHONY: bench bench-generate bench-run bench-binding bench-model bench-finetune
 bench: bench-generate bench-run
 
 bench-generate:
@@ -20,6 +26,12 @@ bench-generate:
 
 bench-run:
 	@$(PYTHON) -m bench run $(BENCH)
+
+bench-binding: bench-generate
+	@$(PYTHON) -m bench run --suites lora binding --rounds 15 $(BENCH_FLAGS)
+
+bench-model:
+	@$(PYTHON) -m bench.model $(BENCH_FLAGS)
 
 bench-finetune:
 	$(if $(TEXT),,$(error bench-finetune needs TEXT=FILE, with 200 KB of prose or more))

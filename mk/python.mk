@@ -1,7 +1,5 @@
 # make test-python       the PyTorch binding on the CPU, with its ranks on gloo
 # make test-python-gpu   the same tests on CUDA and NCCL; PYTEST takes flags for either
-# make bench-binding     on a GPU: the binding beside the C API, and LoRA beside Liger
-# make bench-model       on a GPU: a whole model's time, memory and longest sequence
 # make wheel             into dist/
 
 python_needs = python:torch=torch==2.11.0 python:numpy=numpy python:lupa=lupa \
@@ -14,11 +12,9 @@ NEEDS_test-python = $(python_needs) builds:c++=g++ command:git=git \
 NEEDS_test-python-gpu = $(python_needs) builds:c++=g++ python:xdist=pytest-xdist
 NEEDS_test += $(NEEDS_test-python)
 NEEDS_test-gpu += $(NEEDS_test-python-gpu)
-NEEDS_bench-binding = $(python_needs) python:liger_kernel=liger-kernel==0.8.2
-NEEDS_bench-model = $(NEEDS_bench-binding)
 NEEDS_wheel = python:pip=pip
 
-.PHONY: test-python test-python-gpu bench-binding bench-model wheel
+.PHONY: test-python test-python-gpu wheel
 test: test-python
 test-gpu: test-python-gpu
 
@@ -27,9 +23,6 @@ test-python:
 
 test-python-gpu:
 	$(PYTHON) -m pytest -q tests/python --device=cuda -n 6 --dist loadgroup --tb=short $(PYTEST)
-
-bench-binding bench-model:
-	@$(PYTHON) -m bench.$(@:bench-%=%) $(BENCH_FLAGS)
 
 wheel:
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir dist .
