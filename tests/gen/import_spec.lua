@@ -74,6 +74,34 @@ describe("a config.json", function()
     scratch:succeeds("tilemlp generate imported.lua -o bundle --check")
   end)
 
+  it("takes Infinity as no limit, however Python wrote it, and refuses NaN", function()
+    for _, limit in ipairs({ "Infinity", '{"__float__": "Infinity"}', "1e999" }) do
+      local text = '"a": "NaN \\" Infinity \\\\", '
+      write("gpt_oss", text .. SIZES .. ', "swiglu_alpha": 1.5, "swiglu_limit": ' .. limit)
+      local spec = scratch:succeeds("tilemlp import .")
+      support.contains(spec, "return (up + 1) * (gate * sigmoid(1.5 * gate))")
+    end
+    write("gpt_oss", SIZES .. ', "swiglu_limit": NaN')
+    scratch:fails("tilemlp import .", "swiglu_limit: expected a number, got NaN")
+  end)
+
+  it("of a quantised checkpoint gets a note", function()
+    write("llama", SIZES .. ', "quantization_config": {"quant_method": "awq", "bits": 4}')
+    support.contains(scratch:succeeds("tilemlp import ."), 'quantization_config ("awq")')
+  end)
+
+  it("whose layers differ is refused until --set chooses", function()
+    local choose = "config.json --set intermediate=128"
+    write("llama", '"hidden_size": 64, "intermediate_size": [96, 96, 128]')
+    scratch:fails("tilemlp import .", "intermediate_size: is a list", "96 and 128", "--set inter")
+    assert.equal(128, scratch:explain(choose).intermediate)
+    write("llama", SIZES .. ', "per_layer_config": {"1": {"intermediate_size": 128}}')
+    scratch:fails("tilemlp import .", "per_layer_config: gives some layers another intermediate_size")
+    assert.equal(128, scratch:explain(choose).intermediate)
+    write("llama", '"hidden_size": 64, "intermediate_size": [96, 96]')
+    assert.equal(96, scratch:explain("config.json").intermediate)
+  end)
+
   it("reads the same with a byte-order mark, CRLF, nulls and 64.0", function()
     write("llama", SIZES)
     local expected = scratch:explain("config.json")

@@ -48,6 +48,23 @@ local function is_config(path, source)
   return path:lower():find("%.json$") ~= nil or text.normalize(source):find('^%s*{%s*"') ~= nil
 end
 
+--- Python writes Infinity and NaN bare, which is not JSON. This rewrites them in the form that
+--- newer versions of transformers use, and leaves strings alone.
+---@param source string
+---@return string
+local function tag_special_floats(source)
+  local function tag(word)
+    local special = word == "Infinity" or word == "-Infinity" or word == "NaN"
+    return special and '{"__float__": "' .. word .. '"}' or nil
+  end
+  local unambiguous = source:gsub("\\.", { ['\\"'] = "\\u0022" })
+  return (
+    unambiguous:gsub('([^"]*)("?[^"]*"?)', function(bare, quoted)
+      return bare:gsub("%-?[A-Za-z]+", tag) .. quoted
+    end)
+  )
+end
+
 ---@param path string
 ---@param source string
 ---@return table
@@ -57,8 +74,7 @@ local function decode(path, source)
   elseif source:find("^version https://git%-lfs") then
     system.fail(path .. ": is a Git LFS pointer, not the config; run git lfs pull")
   end
-  -- Python writes these where JSON has no word for them. No MLP depends on one.
-  source = text.normalize(source):gsub("%-?%f[%w]Infinity%f[%W]", "null"):gsub("%f[%w]NaN", "null")
+  source = tag_special_floats(text.normalize(source))
   local ok, document, position, problem = pcall(json.decode, source)
   if not ok then
     problem = "nested too deeply"
@@ -87,11 +103,11 @@ end
 ---@return tilemlp.Spec
 ---@return string[] notes
 local function from_config(path, source, arguments)
-  local has_own_activation = false
+  local overridden = {}
   for _, setting in ipairs(arguments.set) do
-    has_own_activation = has_own_activation or setting:find("^%s*activation%s*=") ~= nil
+    overridden[setting:match("^%s*([%w_]*)")] = true
   end
-  local given, remarks = import(decode(path, source), has_own_activation)
+  local given, remarks = import(decode(path, source), overridden)
   local problems = path .. ": " .. table.concat(remarks, "\n" .. path .. ": ")
   return check(system.expect(given, problems), path, arguments), remarks
 end

@@ -13,7 +13,8 @@ local values = require("tilemlp.spec.values")
 ---@field family tilemlp.Family
 ---@field notes string[] what a user should know about the reading
 ---@field problems string[]
----@field has_own_activation? boolean the user gives one, so the config's need not be known
+---@field overridden table<string, any> the spec's keys that the user gives, and the config need not
+---@field asked table<string, true> the keys that were looked up
 local Config = {}
 Config.__index = Config
 
@@ -28,15 +29,32 @@ function Config:fail(key, message)
   self.problems[#self.problems + 1] = self.prefix .. key .. ": " .. message
 end
 
----@param key? string|false
+-- JSON has no word for these, so transformers writes { "__float__": "Infinity" }.
+local SPECIAL_FLOATS = { Infinity = math.huge, ["-Infinity"] = -math.huge, NaN = 0 / 0 }
+
+--- The first of `keys` that the config has. transformers takes some keys under several names.
+---@param keys? string|string[]|false
+---@return string?
+function Config:find(keys)
+  for _, key in ipairs(type(keys) == "table" and keys or { keys or nil }) do
+    self.asked[key] = true
+    if self.values[key] ~= nil then
+      return key
+    end
+  end
+end
+
+---@param keys? string|string[]|false
 ---@param default any
 ---@param read tilemlp.Reader
 ---@return any
-function Config:read(key, default, read)
-  if not key or self.values[key] == nil then
+function Config:read(keys, default, read)
+  local key = self:find(keys)
+  if not key then
     return default
   end
-  local value, problem = read(self.values[key])
+  local given = self.values[key]
+  local value, problem = read(type(given) == "table" and SPECIAL_FLOATS[given.__float__] or given)
   if problem then
     self:fail(key, problem)
     return default
@@ -48,7 +66,7 @@ end
 ---@return tilemlp.Reader
 local function of_type(kind)
   return function(value)
-    if type(value) ~= kind then
+    if type(value) ~= kind or value ~= value then
       return values.expected(kind == "table" and "a list" or "a " .. kind, value)
     end
     return value
@@ -77,28 +95,60 @@ end
 
 ---@return string
 function Config:activation(key, default)
-  return self:read(not self.has_own_activation and key, default, schema.read_activation)
+  return self:read(not self.overridden.activation and key, default, schema.read_activation)
+end
+
+--- Some models list a width for each layer, but a spec has one.
+---@param spec_key "hidden"|"intermediate"
+---@return tilemlp.Reader
+local function width_reader(spec_key)
+  return function(value)
+    if type(value) ~= "table" or value[1] == nil then
+      return schema.read_width(value)
+    end
+    for _, other in ipairs(value) do
+      if other ~= value[1] then
+        local advice = "is a list, with different widths for different layers, such as %s and %s; "
+          .. "a spec has one, so choose it with --set %s=N"
+        return nil, advice:format(text.describe(value[1]), text.describe(other), spec_key)
+      end
+    end
+    return schema.read_width(value[1])
+  end
 end
 
 --- transformers omits a size only from a nested config, and only if it is the default. A size
 --- that is missing elsewhere means a broken file.
----@param keys string|string[] alternatives
+---@param spec_key "hidden"|"intermediate"
+---@param keys string|string[] alternatives, with the usual one last
 ---@param default integer
 ---@return integer
-function Config:size(keys, default)
-  if type(keys) == "string" then
-    keys = { keys }
+function Config:size(spec_key, keys, default)
+  if self.overridden[spec_key] and spec_key == "intermediate" then
+    return default
+  elseif self:find(keys) then
+    return self:read(keys, default, width_reader(spec_key))
   end
-  for _, key in ipairs(keys) do
-    if self.values[key] ~= nil then
-      return self:read(key, default, schema.read_width)
+  local usual = type(keys) == "table" and keys[#keys] or keys --[[@as string]]
+  if self.prefix == "" then
+    self:fail(usual, "missing; expected a whole number")
+  end
+  self:note(("%s%s is not given; its default is %d."):format(self.prefix, usual, default))
+  return default
+end
+
+--- `per_layer_config` may give single layers other values for any key.
+function Config:refuse_varying_layers()
+  local layers, varied = self:list("per_layer_config"), {}
+  for _, changes in pairs(layers) do
+    for key, value in pairs(type(changes) == "table" and changes or {}) do
+      varied[key] = varied[key] or (self.asked[key] and value ~= self.values[key]) or nil
     end
   end
-  if self.prefix == "" then
-    self:fail(keys[1], "missing; expected a whole number")
+  for _, key in ipairs(text.sorted_keys(varied)) do
+    local advice = "a spec has one value, so remove per_layer_config and use --set for each layer"
+    self:fail("per_layer_config", "gives some layers another " .. key .. "; " .. advice)
   end
-  self:note(("%s%s is not given; its default is %d."):format(self.prefix, keys[1], default))
-  return default
 end
 
 --- The family's own fields, or an expert's where the model has no dense MLP.
@@ -127,21 +177,25 @@ end
 function Config:to_spec()
   local mlp = self:choose_mlp()
   local spec = {
-    hidden = self:size(mlp.hidden_key, mlp.hidden),
+    hidden = self:size("hidden", mlp.hidden_key, mlp.hidden),
     activation = self:activation(mlp.activation_key, mlp.activation),
     gated = mlp.gated,
     bias = self:boolean(mlp.bias_key, mlp.bias),
     layout = mlp.layout,
     weight_order = mlp.weight_order,
   }
-  spec.intermediate = mlp.intermediate and self:size(mlp.intermediate_key, mlp.intermediate)
-    or self:read(mlp.intermediate_key, 4 * spec.hidden, schema.read_width)
+  spec.intermediate = 4 * spec.hidden
+  if mlp.intermediate or self:find(mlp.intermediate_key) then
+    local default = mlp.intermediate or spec.intermediate
+    spec.intermediate = self:size("intermediate", mlp.intermediate_key, default)
+  end
   if mlp.adjust then
     mlp.adjust(spec, self)
   end
   if self:number(mlp.dropout_key, 0) > 0 then
     self:note("The model has dropout inside its MLP, which this layer leaves out.")
   end
+  self:refuse_varying_layers()
   return spec
 end
 
@@ -150,6 +204,19 @@ end
 ---@return string?
 local function stored_dtype(config)
   return (schema.read_dtype(config.dtype or config.torch_dtype))
+end
+
+--- The note for a checkpoint whose weights are quantised, if they are.
+---@param config table
+---@return string?
+local function quantization_note(config)
+  local settings = config.quantization_config or config.compression_config
+  local method = type(settings) == "table" and settings.quant_method
+  local named = type(method) == "string" and " (" .. text.describe(method) .. ")" or ""
+  return settings
+    and "The checkpoint has a quantization_config"
+      .. named
+      .. ". This layer takes plain weights in its dtype, so dequantise them first."
 end
 
 local BLANK_SPEC = [[
@@ -182,10 +249,10 @@ local function refuse_unknown(config, key)
 end
 
 ---@param document table a config.json, with nulls left out
----@param has_own_activation? boolean the caller will replace the spec's activation
+---@param overridden? table<string, any> the spec's keys that the caller will replace
 ---@return table? spec as a user would write it, not yet checked
 ---@return string[] remarks notes on the spec, or the problems if there is none
-return function(document, has_own_activation)
+return function(document, overridden)
   local model_type, section, prefix = document.model_type, document, ""
   local text_type = families.multimodal[model_type]
   if text_type and type(document.text_config) == "table" then
@@ -198,7 +265,7 @@ return function(document, has_own_activation)
   end
 
   local config = { values = section, prefix = prefix, family = family, notes = {}, problems = {} }
-  config.has_own_activation = has_own_activation
+  config.overridden, config.asked = overridden or {}, {}
   setmetatable(config, Config)
   if text_type then
     config:note("A multimodal model: this is the MLP of its language model.")
@@ -207,6 +274,7 @@ return function(document, has_own_activation)
   if #config.problems > 0 then
     return nil, config.problems
   end
+  config.notes[#config.notes + 1] = quantization_note(section) or quantization_note(document)
   spec.name, spec.dtype =
     schema.to_name(model_type), stored_dtype(section) or stored_dtype(document)
   return spec, config.notes

@@ -2,7 +2,10 @@
 -- and absent from its config, so they cannot be inferred: a new family takes a line here.
 local f = require("tilemlp.expression.trace").functions
 
---- Each `_key` names the config's key for the field before it, which then is its default.
+local LARGEST_FLOAT = 3.4e38
+
+--- Each `_key` names the config's key for the field before it, which then is its default. Of a list
+--- of keys, the first that the config has counts.
 ---@class tilemlp.Family
 ---@field hidden? integer
 ---@field hidden_key string|string[]
@@ -16,6 +19,7 @@ local f = require("tilemlp.expression.trace").functions
 ---@field layout? string
 ---@field weight_order? string
 ---@field leading_dense? integer the default of first_k_dense_replace
+---@field experts_key? string|string[] of how many experts there are
 ---@field feed_forward_proj? string its default
 ---@field dropout_key? string of a dropout inside the MLP
 ---@field has_dense? fun(config: tilemlp.Config): boolean only for a mixture of experts
@@ -52,7 +56,9 @@ end
 
 ---@param config tilemlp.Config
 local function has_qwen_dense_layers(config)
-  return config:number("decoder_sparse_step", 1) > 1 or #config:list("mlp_only_layers") > 0
+  return config:number("decoder_sparse_step", 1) > 1
+    or #config:list("mlp_only_layers") > 0
+    or config:number(config.family.experts_key, 1) == 0
 end
 
 ---@param config tilemlp.Config
@@ -62,17 +68,17 @@ end
 
 ---@param config tilemlp.Config
 local function has_llama4_dense_layers(config)
-  local moe_layers = #config:list("moe_layers")
-  if moe_layers > 0 then
-    return moe_layers < config:number("num_hidden_layers", 48)
+  if config:find("moe_layers") then
+    return #config:list("moe_layers") < config:number("num_hidden_layers", 48)
   end
   return config:number("interleave_moe_layer_step", 1) > 1
 end
 
 ---@param config tilemlp.Config
 local function has_nemotron_dense_layers(config)
-  local pattern, expert_layers = config:word("hybrid_override_pattern", ""), false
-  for _, kind in ipairs(config:list("layers_block_type")) do
+  local kinds, expert_layers = config:list({ "layer_types", "layers_block_type" }), false
+  local pattern = #kinds == 0 and config:word("hybrid_override_pattern", "") or ""
+  for _, kind in ipairs(kinds) do
     pattern, expert_layers =
       pattern .. (kind == "mlp" and "-" or ""), expert_layers or kind == "moe"
   end
@@ -81,10 +87,27 @@ end
 
 -- The first Gemma configs say "gelu", but the models were trained with the tanh form.
 local function adjust_gemma(spec, config)
-  spec.activation = config:activation("hidden_activation", spec.activation)
   if spec.activation == "gelu" then
     spec.activation = "gelu_tanh"
     config:note('Gemma means the tanh form by "gelu".')
+  end
+  local older = config:activation("hidden_activation", spec.activation)
+  if (older == "gelu" and "gelu_tanh" or older) ~= spec.activation then
+    local cause = "differs from hidden_act, and which of them counts depends on transformers' version"
+    config:fail("hidden_activation", cause .. "; choose with --set activation=NAME")
+  end
+end
+
+local function adjust_bloom(_, config)
+  if config:boolean("slow_but_exact", false) and config:number("pretraining_tp", 1) > 1 then
+    local cause = "with pretraining_tp above 1 the model drops down's bias, and a spec cannot"
+    config:fail("slow_but_exact", cause .. "; set it to false")
+  end
+end
+
+local function adjust_bart(spec, config)
+  if config:number("encoder_ffn_dim", spec.intermediate) ~= spec.intermediate then
+    config:note("This is the decoder's MLP. The encoder's has another width, encoder_ffn_dim.")
   end
 end
 
@@ -93,6 +116,9 @@ local function adjust_gemma4(_, config)
     config:note(
       "The layers that share a KV cache are twice as wide: give them a spec of their own."
     )
+  end
+  if config:boolean("enable_moe_block", false) then
+    config:note("Each layer has experts too: this is the dense MLP beside them.")
   end
 end
 
@@ -103,9 +129,18 @@ local function adjust_t5(spec, config)
   spec.activation = config:activation("dense_act_fn", name)
 end
 
+-- MPT's own code, which a config names under auto_map, reads keys that transformers' ignores.
 local function adjust_mpt(spec, config)
-  spec.intermediate = math.floor(spec.hidden * config:number("expansion_ratio", 4))
-  spec.bias = not config:boolean("no_bias", true)
+  local ratio, bias = config:number("expansion_ratio", 4), not config:boolean("no_bias", true)
+  local ffn = config:list("ffn_config")
+  if (ffn.ffn_type or "mptmlp") ~= "mptmlp" or ffn.ffn_hidden_size or ffn.ffn_act_fn then
+    config:fail("ffn_config", "changes the MLP in ways that tilemlp does not read; write a spec")
+  elseif (ratio ~= 4 or bias) and not config:find("auto_map") then
+    local cause = "MPT's own code reads this key and transformers ignores it"
+    local advice = "; remove it, and give what you mean with --set"
+    config:fail(bias and "no_bias" or "expansion_ratio", cause .. advice)
+  end
+  spec.intermediate, spec.bias = math.floor(math.min(spec.hidden * ratio, 2 ^ 53)), bias
 end
 
 local function adjust_nemotron_expert(spec, config)
@@ -127,13 +162,20 @@ local function adjust_falcon_h1(spec, config)
 end
 
 local function adjust_gpt_oss(spec, config)
-  local limit = config:number("swiglu_limit", 7)
+  local limit, alpha = config:number("swiglu_limit", 7), config:number("swiglu_alpha", 1.702)
+  if limit <= 0 then
+    return config:fail("swiglu_limit", "expected a number above 0, or Infinity for no limit")
+  end
   spec.activation = function(gate, up)
-    return (f.clamp(up, -limit, limit) + 1) * f.quick_gelu(f.min(gate, limit))
+    if limit < LARGEST_FLOAT then
+      gate, up = f.min(gate, limit), f.clamp(up, -limit, limit)
+    end
+    return (up + 1) * (alpha == 1.702 and f.quick_gelu(gate) or gate * f.sigmoid(alpha * gate))
   end
 end
 
 -- stylua: ignore start
+local D_MODEL = { "hidden_size", "d_model" }
 local LLAMA = {
   hidden_key = "hidden_size", intermediate_key = "intermediate_size",
   activation = "silu", activation_key = "hidden_act", gated = true, bias = false,
@@ -144,19 +186,20 @@ local GEMMA = variant(LLAMA, { activation = "gelu_tanh", activation_key = "hidde
 local NEMOTRON = variant(LLAMA_BIAS, { activation = "relu2", gated = false })
 local BERT = variant(LLAMA, { activation = "gelu", gated = false, bias = true })
 local GPT = variant(BERT, {
-  hidden_key = { "n_embd", "hidden_size" }, intermediate_key = "n_inner",
+  hidden_key = { "hidden_size", "n_embd" }, intermediate_key = "n_inner",
   activation = "gelu_tanh", activation_key = "activation_function",
 })
 local BART = variant(BERT, {
-  hidden_key = "d_model", intermediate_key = "decoder_ffn_dim",
+  hidden_key = D_MODEL, intermediate_key = "decoder_ffn_dim", adjust = adjust_bart,
   activation_key = "activation_function", dropout_key = "activation_dropout",
 })
 local T5 = {
-  hidden_key = "d_model", intermediate_key = "d_ff", activation = "relu", bias = false,
+  hidden_key = D_MODEL, intermediate_key = "d_ff", activation = "relu", bias = false,
   feed_forward_proj = "gated-gelu", dropout_key = "dropout_rate", adjust = adjust_t5,
 }
 local MIXTRAL = variant(LLAMA, { has_dense = never })
-local QWEN_MOE = variant(LLAMA, { has_dense = has_qwen_dense_layers })
+local QWEN_MOE = variant(LLAMA, { has_dense = has_qwen_dense_layers, experts_key = "num_experts" })
+local QWEN3_MOE = variant(QWEN_MOE, { experts_key = { "num_local_experts", "num_experts" } })
 local DEEPSEEK = variant(LLAMA, { has_dense = has_leading_dense_layers })
 
 --- The fields of an expert, whose width has a key of its own.
@@ -176,6 +219,7 @@ families.text = {
   bert = like(BERT, 768, 3072),
   bloom = like(GPT, 64, nil, {
     hidden_key = { "n_embed", "hidden_size" }, intermediate_key = false, activation_key = false,
+    adjust = adjust_bloom,
   }),
   codegen = like(GPT, 4096),
   cohere = like(LLAMA, 8192, 22528),
@@ -186,14 +230,15 @@ families.text = {
   }),
   deepseek_v3 = like(DEEPSEEK, 7168, 18432, { leading_dense = 3, expert = expert(2048) }),
   distilbert = like(BERT, 768, 3072, {
-    hidden_key = "dim", intermediate_key = "hidden_dim", activation_key = "activation",
+    hidden_key = { "hidden_size", "dim" }, intermediate_key = "hidden_dim",
+    activation_key = "activation",
   }),
   electra = like(BERT, 256, 1024),
   ernie4_5 = like(LLAMA, 1024, 3072, { bias_key = "use_bias" }),
   exaone4 = like(LLAMA, 4096, 16384),
   falcon = like(BERT, 4544, nil, {
-    intermediate_key = "ffn_hidden_size", activation_key = "activation",
-    bias = false, bias_key = "bias",
+    hidden_key = { "n_embed", "hidden_size" }, intermediate_key = "ffn_hidden_size",
+    activation_key = "activation", bias = false, bias_key = "bias",
   }),
   falcon_h1 = like(LLAMA_BIAS, 4096, 14336, { adjust = adjust_falcon_h1 }),
   gemma = like(GEMMA, 3072, 24576, { activation_key = "hidden_act", adjust = adjust_gemma }),
@@ -205,10 +250,13 @@ families.text = {
   glm4_moe = like(DEEPSEEK, 4096, 10944, { leading_dense = 1, expert = expert(1408) }),
   gpt2 = like(GPT, 768, nil, { weight_order = "in_out" }),
   gpt_bigcode = like(GPT, 768),
-  gpt_neo = like(GPT, 2048, nil, { intermediate_key = "intermediate_size" }),
+  gpt_neo = like(GPT, 2048, nil, {
+    hidden_key = "hidden_size", intermediate_key = "intermediate_size",
+  }),
   gpt_neox = like(BERT, 6144, 24576),
   gpt_oss = like(MIXTRAL, 2880, 2880, {
-    bias = true, layout = "interleaved", weight_order = "in_out", adjust = adjust_gpt_oss,
+    bias = true, layout = "interleaved", weight_order = "in_out",
+    activation_key = false, adjust = adjust_gpt_oss,
   }),
   gptj = like(GPT, 4096),
   granite = like(LLAMA_BIAS, 4096, 11008),
@@ -235,7 +283,7 @@ families.text = {
     bias_key = "mlp_bias", dropout_key = "mlp_dropout",
   }),
   mpt = like(BERT, 2048, nil, {
-    hidden_key = "d_model", intermediate_key = false, activation_key = false, adjust = adjust_mpt,
+    hidden_key = D_MODEL, intermediate_key = false, activation_key = false, adjust = adjust_mpt,
   }),
   mt5 = like(T5, 512, 1024),
   nemotron = like(NEMOTRON, 6144, 24576),
@@ -249,7 +297,7 @@ families.text = {
   olmoe = like(MIXTRAL, 2048, 2048),
   opt = like(BART, 768, 3072, {
     hidden_key = "hidden_size", intermediate_key = "ffn_dim",
-    activation = "relu", bias_key = "enable_bias", dropout_key = false,
+    activation = "relu", bias_key = "enable_bias", dropout_key = false, adjust = false,
   }),
   persimmon = like(BERT, 4096, 16384, { activation = "relu2" }),
   phi = like(BERT, 2048, 8192, { activation = "gelu_tanh" }),
@@ -262,9 +310,9 @@ families.text = {
   qwen3 = like(LLAMA, 4096, 22016),
   qwen3_5_moe_text = like(MIXTRAL, 2048, nil, { expert = expert(512) }),
   qwen3_5_text = like(LLAMA, 4096, 12288),
-  qwen3_moe = like(QWEN_MOE, 2048, 6144, { expert = expert(768) }),
+  qwen3_moe = like(QWEN3_MOE, 2048, 6144, { expert = expert(768) }),
   qwen3_next = like(QWEN_MOE, 2048, 5632, { expert = expert(512) }),
-  qwen3_vl_moe_text = like(QWEN_MOE, 2048, 5632, {
+  qwen3_vl_moe_text = like(QWEN3_MOE, 2048, 5632, {
     expert = expert(1408, { layout = "stacked", weight_order = "in_out" }),
   }),
   qwen3_vl_text = like(LLAMA, 4096, 22016),
