@@ -6,7 +6,7 @@ python_needs = python:torch=torch==2.11.0 python:numpy=numpy python:lupa=lupa \
   python:transformers=transformers python:peft=peft python:accelerate=accelerate \
   python:deepspeed=deepspeed==0.19.6 python:pytest=pytest
 NEEDS_test-python = $(python_needs) builds:c++=g++ command:git=git \
-  command:python3-config=python3-dev \
+  command:python3-config=python3-dev file:/usr/share/i18n/locales/tr_TR=locales \
   python:scipy_openblas32=scipy-openblas32 python:hatchling=hatchling \
   python:nvidia.cu13.nvvm=cuda-toolkit[nvcc,crt,nvvm,cccl]==13.0.2
 NEEDS_test-python-gpu = $(python_needs) builds:c++=g++ python:xdist=pytest-xdist

@@ -24,4 +24,8 @@ function tilemlp.generate(spec, target, sources)
   return nil, tostring(result)
 end
 
+for _, name in ipairs({ "load", "program", "generate" }) do
+  tilemlp[name] = require("tilemlp.locale").neutral(tilemlp[name])
+end
+
 return tilemlp

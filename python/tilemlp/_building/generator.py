@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tilemlp import _forking
+from tilemlp._building.c_locale import in_c_locale
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 
@@ -15,6 +16,8 @@ ROOT = _PACKAGE / "_compiler" if (_PACKAGE / "_compiler").is_dir() else _PACKAGE
 
 _START = """
 local read = ...
+-- This thread is in the C locale already, so the process's is left alone.
+os.setlocale = function() return "C" end
 table.insert(package.searchers, 2, function(name)
   local source = read(name)
   return source and assert(load(source, "@" .. name))
@@ -51,6 +54,7 @@ def _start() -> tuple[Any, Any, Any]:
 os.register_at_fork(after_in_child=_start.cache_clear)  # another thread may have been inside Lua
 
 
+@in_c_locale()
 def load(keys: Mapping[str, object]) -> Any:
     """The checked spec, as a Lua table. The activation may be the text of a Lua function."""
     with _lock.current:
@@ -62,6 +66,7 @@ def load(keys: Mapping[str, object]) -> Any:
     return spec
 
 
+@in_c_locale()
 def generate(keys: Mapping[str, object], target: str) -> dict[str, str]:
     """A bundle's files, by path."""
     sources = {
