@@ -1,5 +1,28 @@
 local support = require("tests.gen.support")
 
+describe("the call in a bundle's README", function()
+  it("runs, and is refused once its config states another type", function()
+    local scratch = support.scratch()
+    scratch:write("mlp.lua", support.spec("gated = false, bias = true"))
+    scratch:succeeds("tilemlp generate mlp.lua --target cpu -o b && make -C b CFLAGS=-O0 all")
+    local include, calls = scratch:read("b/README.md"):match("```c\n(#include.-\n)(.-)```")
+    local buffers = "workspace saved x y dx dy up down up_bias down_bias "
+      .. "up_grad down_grad up_bias_grad down_bias_grad"
+    local function trainer(body)
+      local check =
+        "#define CHECK(call) { tilemlp_status s = call; if (s.code) return puts(s.message); }\n"
+      local start = "#include <stdio.h>\n#include <stdlib.h>\n" .. check .. "int main(void) {\n"
+      local declared = buffers:gsub("%S+", "void *%0 = calloc(1, 1 << 20);") .. "int tokens = 4;\n"
+      scratch:write("trainer.c", include .. start .. declared .. body .. "}\n")
+      return "cc -Ib -Ib/runtime trainer.c -Lb/build -lmlp && LD_LIBRARY_PATH=b/build ./a.out"
+    end
+    scratch:succeeds(trainer(calls))
+    local with_floats = calls:gsub("config.dtype = TILEMLP_BF16", "config.dtype = TILEMLP_FP32")
+    scratch:fails(trainer(with_floats), "fp32", "bf16")
+    scratch:remove()
+  end)
+end)
+
 describe("the self-check", function()
   local scratch
   before_each(function()

@@ -162,7 +162,7 @@ end
 ---@param holes table
 local function add_parameter_lines(program, holes)
   holes.param_comments, holes.param_rows, holes.param_wanted, holes.param_args = {}, {}, {}, {}
-  holes.ties = {}
+  holes.ties, holes.param_shapes = {}, {}
   local function describe(name, shape)
     table.insert(holes.param_comments, ("*   %-22s%s"):format("TILEMLP_" .. name:upper(), shape))
     table.insert(holes.param_rows, ("| `TILEMLP_%s` | %s |"):format(name:upper(), shape))
@@ -170,6 +170,8 @@ local function add_parameter_lines(program, holes)
   for _, param in ipairs(program.params) do
     local index = "[TILEMLP_" .. param.name:upper() .. "] = "
     describe(param.name, ("[%d, %d]"):format(param.rows, param.cols))
+    local shape = ("(tilemlp_shape){%d, %d};"):format(param.rows, param.cols)
+    table.insert(holes.param_shapes, "config.shapes" .. index .. shape)
     table.insert(holes.param_wanted, "options.grads" .. index .. holes.dtype_constant .. ";")
     table.insert(holes.param_args, "args.weights" .. index .. param.name .. ";")
     table.insert(holes.param_args, "args.grads" .. index .. param.name .. "_grad;")
