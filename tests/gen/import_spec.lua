@@ -96,7 +96,10 @@ describe("a config.json", function()
     scratch:fails("tilemlp import .", "intermediate_size: is a list", "96 and 128", "--set inter")
     assert.equal(128, scratch:explain(choose).intermediate)
     write("llama", SIZES .. ', "per_layer_config": {"1": {"intermediate_size": 128}}')
-    scratch:fails("tilemlp import .", "per_layer_config: gives some layers another intermediate_size")
+    scratch:fails(
+      "tilemlp import .",
+      "per_layer_config: gives some layers another intermediate_size"
+    )
     assert.equal(128, scratch:explain(choose).intermediate)
     write("llama", '"hidden_size": 64, "intermediate_size": [96, 96]')
     assert.equal(96, scratch:explain("config.json").intermediate)

@@ -46,6 +46,7 @@ SMALL = {
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 8),
     **dict.fromkeys(["num_hidden_layers", "n_layer", "n_layers", "num_layers"], 1),
     **dict.fromkeys(["encoder_layers", "decoder_layers"], 1),
+    "head_dim": 32,
     "moe_intermediate_size": 24,
     "intermediate_size_mlp": 56,
 }
@@ -98,7 +99,9 @@ def find_mlp(model):
             return run_in_turn(layer.fc1, layer.activation_fn, layer.fc2)
         if hasattr(layer, "intermediate"):
             return run_in_turn(layer.intermediate, layer.output.dense)
-    found = [m for n, m in modules.items() if MLP_CLASS.search(type(m).__name__) and "shared" not in n]
+    found = [
+        m for n, m in modules.items() if MLP_CLASS.search(type(m).__name__) and "shared" not in n
+    ]
     mlp = min(found, key=lambda module: type(module).__name__.endswith("Experts"))
     kind, first = type(mlp).__name__, torch.zeros(len(INPUTS), 1, dtype=torch.long)
     if kind == "Llama4TextExperts":

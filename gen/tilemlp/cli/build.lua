@@ -1,5 +1,6 @@
 -- From a checked spec to a bundle on disk, and on to its programs.
 local folder = require("tilemlp.cli.folder")
+local lock = require("tilemlp.cli.lock")
 local system = require("tilemlp.cli.system")
 local tilemlp = require("tilemlp")
 
@@ -58,13 +59,35 @@ function build.write(changes, path, arguments)
   folder.apply(path, changes)
 end
 
---- Calls `action` with `kept`, or else with a temporary folder that is removed afterwards.
+local ELSEWHERE = "Choose another folder with -o, or for a temporary one with TMPDIR."
+
+--- Programs cannot start from a file system that is mounted noexec. It is better to say so before
+--- a long build.
+---@param path string
+local function require_executable(path)
+  local probe = 'f=$(mktemp -p "$0") || exit 0; chmod +x "$f"; [ -x "$f" ]; s=$?; rm "$f"; exit $s'
+  if not system.capture({ "sh", "-c", probe, path }) then
+    system.fail(path .. ": programs cannot run there, as on a noexec mount.\n" .. ELSEWHERE)
+  end
+end
+
+--- Calls `action` with a folder to build and run in: `kept`, or else a temporary one that is
+--- removed afterwards.
 ---@param kept? string
 ---@param action fun(path: string)
 function build.in_folder(kept, action)
-  local path = kept or system.must({ "mktemp", "-d", "-t", "tilemlp.XXXXXX" })
+  local made, path = true, kept
+  if not path then
+    made, path = system.capture({ "mktemp", "-d", "-t", "tilemlp.XXXXXX" })
+  end
+  if not made then
+    system.fail(path .. "\n" .. ELSEWHERE)
+  end
   system.finally(function()
-    action(path)
+    lock(path, function()
+      require_executable(path)
+      action(path)
+    end)
   end, function()
     if not kept then
       system.capture({ "rm", "-rf", "--", path })
@@ -72,12 +95,25 @@ function build.in_folder(kept, action)
   end)
 end
 
---- A make that started us must not hand its own variables to the bundle's.
+--- Ends the command after a failed build, with its log and the likely cause.
+---@param log string
+---@param path string
+---@param needs string what the build needs besides make and a C compiler
+function build.fail(log, path, needs)
+  local cause = "It needs make, a C compiler and " .. needs
+  if log:find("No space left on device") or log:find("Disk quota exceeded") then
+    cause = "The disk is full, under " .. path .. " or the compiler's TMPDIR.\n" .. ELSEWHERE
+  end
+  system.fail(log .. "\nThe bundle did not build. " .. cause)
+end
+
+--- A make that started us must not hand its own variables to the bundle's. The log is in
+--- English, for `build.fail` to read.
 ---@param path string
 ---@param ... string variables and goals
 ---@return string[]
 function build.make_command(path, ...)
-  return { "env", "MAKEFLAGS=", "make", "-sj2", "-C", path, "BUILD=build", ... }
+  return { "env", "MAKEFLAGS=", "LC_ALL=C", "make", "-sj2", "-C", path, "BUILD=build", ... }
 end
 
 return build

@@ -4,6 +4,7 @@ local explain = require("tilemlp.explain")
 local input = require("tilemlp.cli.input")
 local json = require("dkjson")
 local kernel = require("tilemlp.kernel")
+local lock = require("tilemlp.cli.lock")
 local schema = require("tilemlp.spec.schema")
 local sharding = require("tilemlp.sharding")
 local system = require("tilemlp.cli.system")
@@ -28,10 +29,11 @@ local write_spec = require("tilemlp.spec.write")
 ---@type table<string, fun(arguments: tilemlp.Arguments)>
 local commands = {}
 
-function commands.generate(arguments)
-  local spec = input.spec(arguments)
+---@param spec tilemlp.Spec
+---@param path string
+---@param arguments tilemlp.Arguments
+local function generate_into(spec, path, arguments)
   local target = build.choose_target(arguments)
-  local path = arguments.output or ("out/" .. spec.name .. "-" .. target)
   local changes = build.changes(spec, target, path, arguments)
   if #changes == 0 then
     print(path .. " is up to date")
@@ -45,6 +47,17 @@ function commands.generate(arguments)
     end
     system.fail(table.concat(lines, "\n"))
   end
+end
+
+function commands.generate(arguments)
+  local spec = input.spec(arguments)
+  local path = arguments.output or ("out/" .. spec.name .. "-" .. build.choose_target(arguments))
+  if arguments.check then
+    return generate_into(spec, path, arguments)
+  end
+  lock(path, function()
+    generate_into(spec, path, arguments)
+  end)
 end
 
 function commands.run(arguments)
@@ -71,7 +84,7 @@ function commands.run(arguments)
       if spec.sharding ~= "none" then
         needs = needs .. ", and MPI (libopenmpi-dev)" .. (target == "cuda" and " and NCCL" or "")
       end
-      system.fail(log .. "\nThe bundle did not build. It needs make, a C compiler and " .. needs)
+      build.fail(log, path, needs)
     elseif not system.run(command) then
       system.fail("The self-check of " .. spec.name .. " failed.")
     end

@@ -91,15 +91,21 @@ end
 function folder.apply(path, changes)
   if #changes == 0 then
     return
-  elseif system.exists(path) and not system.is_folder(path) then
-    system.fail(path .. ": is not a folder; choose another -o")
+  end
+  local function refuse(problem)
+    local advice = "\nNothing was written. Make room or permission there, or choose another -o."
+    system.fail("cannot update " .. path .. ": " .. problem:gsub("^.*: ", "") .. advice)
+  end
+  local function must(words)
+    local ok, output = system.capture(words)
+    return ok and output or refuse(output)
   end
   local mkdir, renames = { "mkdir", "-p", "--", path }, {}
   for _, change in ipairs(changes) do
     mkdir[#mkdir + 1] = (path .. "/" .. change.file):match("^(.*)/")
   end
-  system.must(mkdir)
-  local staging = system.must({ "mktemp", "-d", "--", path .. "/.tilemlp.XXXXXX" })
+  must(mkdir)
+  local staging = must({ "mktemp", "-d", "--", path .. "/.tilemlp.XXXXXX" })
 
   local function rename(from, to)
     local ok, problem = os.rename(from, to)
@@ -110,8 +116,9 @@ function folder.apply(path, changes)
   end
   system.finally(function()
     for i, change in ipairs(changes) do
-      if change.contents then
-        system.write(staging .. "/new" .. i, change.contents)
+      local problem = change.contents and system.write(staging .. "/new" .. i, change.contents)
+      if problem then
+        refuse(problem)
       end
     end
     for i, change in ipairs(changes) do

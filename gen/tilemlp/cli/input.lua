@@ -2,6 +2,7 @@
 -- name of a shipped spec.
 local import = require("tilemlp.import.config")
 local json = require("dkjson")
+local locate = require("tilemlp.cli.locate")
 local system = require("tilemlp.cli.system")
 local text = require("tilemlp.text")
 local tilemlp = require("tilemlp")
@@ -10,34 +11,11 @@ local input = {}
 
 local MAX_CONFIG_BYTES = 2 * 1024 * 1024
 
----@param root string
----@return string[]
-local function shipped_names(root)
-  local _, listing = system.capture({ "ls", "--", root .. "/specs" })
-  local names = {}
-  for name in listing:gmatch("([%w_]+)%.lua") do
-    names[#names + 1] = name
-  end
-  return names
-end
-
 ---@param arguments tilemlp.Arguments
 ---@return string path
 ---@return string source
 local function read_source(arguments)
-  local path = arguments.spec
-  local shipped = arguments.root .. "/specs/" .. path .. ".lua"
-  if path ~= "" and system.is_folder(path) then
-    path = path:gsub("/*$", "", 1) .. "/config.json"
-  elseif path:find("^[%w_]+$") and not system.exists(path) then
-    if not system.read(shipped) then
-      local names = shipped_names(arguments.root)
-      local advice = text.suggest(text.nearest(path, names))
-      local others = "\nThe shipped specs are " .. table.concat(names, ", ") .. "."
-      system.fail(path .. ": no such file, folder or shipped spec" .. advice .. others)
-    end
-    path = shipped
-  end
+  local path = locate(arguments.spec, arguments.root)
   return path, system.expect(system.read(path, MAX_CONFIG_BYTES + 1))
 end
 

@@ -1,6 +1,7 @@
 -- The command line: its options, its help, and its exit status.
 local argparse = require("argparse")
 local commands = require("tilemlp.cli.commands")
+local system = require("tilemlp.cli.system")
 local text = require("tilemlp.text")
 local tilemlp = require("tilemlp")
 local values = require("tilemlp.spec.values")
@@ -124,6 +125,10 @@ return function(words, root)
   end
   if not ok then
     local known = type(problem) == "table" and problem.message
+    if (known or tostring(problem)):sub(-#system.INTERRUPTED) == system.INTERRUPTED then
+      io.stderr:write("tilemlp: interrupted\n")
+      return 130
+    end
     io.stderr:write(known or ("tilemlp: " .. tostring(problem)), "\n")
   end
   return ok and 0 or 1

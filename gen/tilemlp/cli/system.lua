@@ -1,6 +1,9 @@
 -- Files and processes. Plain Lua has no folders, so those go through POSIX tools.
 local system = {}
 
+-- The interpreter raises an error that ends in this when the user presses Ctrl-C.
+system.INTERRUPTED = "interrupted!"
+
 --- Ends the command with a message and no traceback.
 ---@param message string?
 function system.fail(message)
@@ -34,8 +37,19 @@ end
 ---@return boolean succeeded
 function system.run(words)
   io.stdout:flush()
-  local status = os.execute(shell_line(words)) --[[@as any]]
+  -- While it waits for a command, this process ignores Ctrl-C, so the shell reports one.
+  local status, _, code = os.execute("trap 'exit 130' INT; " .. shell_line(words)) --[[@as any]]
+  if status == 130 * 256 or code == 130 then
+    error(system.INTERRUPTED, 0)
+  end
   return status == true or status == 0
+end
+
+--- Starts a command, and gives the pipe from its output.
+---@param words string[]
+---@return file*
+function system.start(words)
+  return (assert(io.popen("exec " .. shell_line(words))))
 end
 
 --- Runs commands side by side, and gathers all that each prints.
@@ -48,7 +62,7 @@ function system.capture_all(commands)
     pipes[i] = assert(io.popen(shell_line(words) .. ' 2>&1; printf "\\n%s" $?'))
   end
   for i, pipe in ipairs(pipes) do
-    local output, status = pipe:read("*a"):match("^(.*)\n(%d+)$")
+    local output, status = (pipe:read("*a") or ""):match("^(.*)\n(%d+)$")
     pipe:close()
     outcomes[i] = { succeeded = status == "0", output = (output or ""):gsub("\n$", "") }
   end
@@ -94,22 +108,28 @@ end
 
 ---@param path string
 ---@param contents string
+---@return string? problem the system's words for it, without the path
 function system.write(path, contents)
-  local file = system.expect(io.open(path, "wb"))
-  local written, write_problem = file:write(contents)
-  local closed, close_problem = file:close()
-  if not (written and closed) then
-    system.fail(path .. ": " .. (write_problem or close_problem))
+  local file, problem = io.open(path, "wb")
+  if not file then
+    return tostring(problem):sub(#path + 3)
   end
+  local _, write_problem = file:write(contents)
+  local _, close_problem = file:close()
+  return write_problem or close_problem
 end
 
---- Whether anything has this name, even a broken link: renaming it to itself changes nothing.
+--- Whether anything has this name, even a broken link. Renaming it to itself changes nothing and
+--- is quick, but on a read-only file system that fails alike for every name.
 ---@param path string
 ---@return boolean
 function system.exists(path)
-  local ENOENT, ENOTDIR = 2, 20
+  local ENOENT = 2
   local ok, _, code = os.rename(path, path)
-  return ok == true or (code ~= ENOENT and code ~= ENOTDIR)
+  if ok or code == ENOENT then
+    return ok == true
+  end
+  return (system.capture({ "sh", "-c", '[ -e "$0" ] || [ -L "$0" ]', path }))
 end
 
 ---@param path string

@@ -53,8 +53,7 @@ local function build_trials(spec, path, arguments)
   io.stdout:flush()
   for i, outcome in ipairs(system.capture_all(makes)) do
     if not outcome.succeeded then
-      local advice = " did not build. It needs make, a C compiler and the CUDA toolkit"
-      system.fail(outcome.output .. "\nThe bundle for " .. describe(trials[i]) .. advice)
+      build.fail(outcome.output, trials[i].path, "the CUDA toolkit")
     end
   end
   return trials

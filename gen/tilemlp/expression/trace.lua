@@ -83,7 +83,8 @@ handle_methods.__le, handle_methods.__eq = handle_methods.__lt, handle_methods._
 handle_methods.__newindex = handle_methods.__index
 
 local primitives = { min = lift("min", 2), max = lift("max", 2) }
-for _, op in ipairs({ "exp", "log", "sqrt", "abs", "tanh", "erf", "sigmoid", "softplus", "relu" }) do
+local UNARY = { "exp", "log", "sqrt", "abs", "tanh", "erf", "sigmoid", "softplus", "relu" }
+for _, op in ipairs(UNARY) do
   primitives[op] = lift(op, 1)
 end
 

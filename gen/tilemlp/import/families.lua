@@ -93,7 +93,8 @@ local function adjust_gemma(spec, config)
   end
   local older = config:activation("hidden_activation", spec.activation)
   if (older == "gelu" and "gelu_tanh" or older) ~= spec.activation then
-    local cause = "differs from hidden_act, and which of them counts depends on transformers' version"
+    local cause =
+      "differs from hidden_act, and which of them counts depends on transformers' version"
     config:fail("hidden_activation", cause .. "; choose with --set activation=NAME")
   end
 end
