@@ -1,6 +1,6 @@
 -- The compiler's core: spec text -> checked spec -> expressions -> program -> files.
 -- It reads no file and prints nothing. The command line and the Python binding both call it.
-local bundle = require("tilemlp.files.bundle")
+local bundle = require("tilemlp.emit.bundle")
 
 local tilemlp = { version = "0.1.0" }
 

@@ -1,17 +1,17 @@
 /* Opens a card, chooses between the two paths, and describes them to the planner. */
 #pragma once
 
-#include "library.cuh"
+#include "cuda/cublas/products.cuh"
 
 #if LAYER_FP8
 #define LAYER_CAN_FUSE 1
-#include "fp8_cast.cuh"
-#include "fp8_units.cuh"
-#include "hopper_products.cuh"
+#include "cuda/sm90/fp8/cast.cuh"
+#include "cuda/sm90/fp8/units.cuh"
+#include "cuda/sm90/products.cuh"
 #elif !LAYER_FP32 && LAYER_HIDDEN % 8 == 0
 #define LAYER_CAN_FUSE 1
-#include "hopper_activate_grad.cuh"
-#include "hopper_products.cuh"
+#include "cuda/sm90/activate_grad.cuh"
+#include "cuda/sm90/products.cuh"
 #else
 #define LAYER_CAN_FUSE 0
 #endif

@@ -1,7 +1,7 @@
 local support = require("tests.gen.support")
 
 local explain = require("tilemlp.explain")
-local render = require("tilemlp.files.render")
+local render = require("tilemlp.emit.render")
 local system = require("tilemlp.cli.system")
 local tilemlp = require("tilemlp")
 

@@ -2,8 +2,8 @@
  * derivative, beside G and U that are recomputed or were kept. A slice is 16 units. */
 #pragma once
 
-#include "fp8_activate.cuh"
-#include "hopper_epilogue.cuh"
+#include "cuda/sm90/fp8/activate.cuh"
+#include "cuda/sm90/epilogue.cuh"
 
 #include <type_traits>
 

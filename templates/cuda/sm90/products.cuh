@@ -1,10 +1,10 @@
 /* Sums of products with no activation: Y, or dX and the weights' gradients in one launch. */
 #pragma once
 
-#include "hopper_sum.cuh"
+#include "cuda/sm90/sum.cuh"
 
 #if LAYER_FP8
-#include "fp8_sum.cuh"
+#include "cuda/sm90/fp8/sum.cuh"
 #endif
 
 namespace {

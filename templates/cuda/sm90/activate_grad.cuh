@@ -6,8 +6,8 @@
  * tensor cores: that costs more than the one trip through memory. */
 #pragma once
 
-#include "hopper_backproject.cuh"
-#include "hopper_project.cuh"
+#include "cuda/sm90/backproject.cuh"
+#include "cuda/sm90/project.cuh"
 
 #include <type_traits>
 

@@ -1,7 +1,7 @@
 /* One wrapper per PTX instruction. Shared memory is addressed by its 32-bit offset. */
 #pragma once
 
-#include "chunk.cuh"
+#include "cuda/common/chunk.cuh"
 
 #include <cuda.h>
 

@@ -5,7 +5,7 @@
  * each thread has one chunk: first the upper patch, then the one below it, then on to the right. */
 #pragma once
 
-#include "hopper_grid.cuh"
+#include "cuda/sm90/grid.cuh"
 
 #include <climits>
 

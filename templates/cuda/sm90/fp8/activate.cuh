@@ -2,8 +2,8 @@
  * fp8/recipe.h says what the scales are. */
 #pragma once
 
-#include "activate.cuh"
-#include "fp8_pieces.cuh"
+#include "cuda/common/activate.cuh"
+#include "cuda/sm90/fp8/pieces.cuh"
 
 namespace {
 

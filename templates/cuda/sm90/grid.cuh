@@ -5,7 +5,7 @@
  * nothing. Each item has one owner and a fixed order of additions, so results still repeat. */
 #pragma once
 
-#include "hopper_pipeline.cuh"
+#include "cuda/sm90/pipeline.cuh"
 
 #include <algorithm>
 

@@ -2,7 +2,7 @@
  * the activation, a Projection or a Backprojection, summing over the hidden dimension. */
 #pragma once
 
-#include "hopper_epilogue.cuh"
+#include "cuda/sm90/epilogue.cuh"
 
 namespace {
 

@@ -1,7 +1,7 @@
 /* Products through cuBLAS, for any card, type and alignment. */
 #pragma once
 
-#include "pointwise.cuh"
+#include "cuda/common/pointwise.cuh"
 
 #include <cmath>
 

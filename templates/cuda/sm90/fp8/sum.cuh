@@ -1,7 +1,7 @@
 /* What a plain product does besides in FP8: it sums in runs, and scales the total. */
 #pragma once
 
-#include "hopper_sum.cuh"
+#include "cuda/sm90/sum.cuh"
 
 namespace {
 

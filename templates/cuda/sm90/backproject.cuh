@@ -1,7 +1,7 @@
 /* dA = dY Wd for an item, and the kernel that only stores it. */
 #pragma once
 
-#include "hopper_units.cuh"
+#include "cuda/sm90/units.cuh"
 
 namespace {
 

@@ -6,7 +6,7 @@
  * tokens by 16 units give whole pieces both ways round. */
 #pragma once
 
-#include "hopper_ptx.cuh"
+#include "cuda/sm90/ptx.cuh"
 
 namespace {
 

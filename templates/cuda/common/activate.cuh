@@ -2,7 +2,7 @@
  * library path's pointwise kernels both come here. */
 #pragma once
 
-#include "chunk.cuh"
+#include "cuda/common/chunk.cuh"
 
 namespace {
 

@@ -5,8 +5,8 @@
  * a cluster, and each loads half of the operand that they have in common for both. */
 #pragma once
 
-#include "hopper_ptx.cuh"
-#include "launch.cuh"
+#include "cuda/sm90/ptx.cuh"
+#include "cuda/common/launch.cuh"
 
 namespace {
 

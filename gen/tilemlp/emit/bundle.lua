@@ -2,7 +2,7 @@
 local build_program = require("tilemlp.program")
 local compute = require("tilemlp.compute")
 local fill_holes = require("tilemlp.files.holes")
-local render = require("tilemlp.files.render")
+local render = require("tilemlp.emit.render")
 local sharding = require("tilemlp.sharding")
 local text = require("tilemlp.text")
 

@@ -2,7 +2,7 @@
 #ifndef TILEMLP_CPU_FP8_SCALES_H
 #define TILEMLP_CPU_FP8_SCALES_H
 
-#include "cpu/fp8_squares.h"
+#include "cpu/fp8/squares.h"
 #include "cpu/pool.h"
 
 #include <math.h>

@@ -4,8 +4,8 @@
  * second time from cache. */
 #pragma once
 
-#include "fp8_scales.cuh"
-#include "pointwise.cuh"
+#include "cuda/sm90/fp8/scales.cuh"
+#include "cuda/common/pointwise.cuh"
 
 namespace {
 

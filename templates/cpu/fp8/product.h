@@ -3,7 +3,7 @@
 #define TILEMLP_CPU_FP8_PRODUCT_H
 
 #include "cpu/blas.h"
-#include "cpu/fp8_squares.h"
+#include "cpu/fp8/squares.h"
 #include "cpu/sums.h"
 
 /* Staging is small beside the copies of the weights, so it has one size for every plan. */

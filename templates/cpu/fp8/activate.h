@@ -3,8 +3,8 @@
 #ifndef TILEMLP_CPU_FP8_ACTIVATE_H
 #define TILEMLP_CPU_FP8_ACTIVATE_H
 
-#include "cpu/fp8_product.h"
-#include "cpu/fp8_scales.h"
+#include "cpu/fp8/product.h"
+#include "cpu/fp8/scales.h"
 
 /* A projection's columns per unit. */
 enum { WIDTH = LAYER_PAIRED ? 2 : 1 };

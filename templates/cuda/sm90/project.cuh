@@ -4,8 +4,8 @@
  * thread with no repacking of the weights. */
 #pragma once
 
-#include "activate.cuh"
-#include "hopper_units.cuh"
+#include "cuda/common/activate.cuh"
+#include "cuda/sm90/units.cuh"
 
 namespace {
 

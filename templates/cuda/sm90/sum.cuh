@@ -5,7 +5,7 @@
  * significant bits, as many as a bf16 gradient and its carry have. */
 #pragma once
 
-#include "hopper_epilogue.cuh"
+#include "cuda/sm90/epilogue.cuh"
 
 namespace {
 

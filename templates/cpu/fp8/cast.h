@@ -3,7 +3,7 @@
 #ifndef TILEMLP_CPU_FP8_CAST_H
 #define TILEMLP_CPU_FP8_CAST_H
 
-#include "cpu/fp8_scales.h"
+#include "cpu/fp8/scales.h"
 
 /* The row of the cast that a square's element belongs to. */
 TILEMLP_INLINE int row_in_square(const tilemlp_matrix *from, int i) {

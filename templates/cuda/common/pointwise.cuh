@@ -1,8 +1,8 @@
 /* The kernels without a product: the library path's activation, and sums on both paths. */
 #pragma once
 
-#include "activate.cuh"
-#include "launch.cuh"
+#include "cuda/common/activate.cuh"
+#include "cuda/common/launch.cuh"
 
 #include <algorithm>
 

@@ -1,8 +1,8 @@
 /* The recipe's kernels: from norms to the scales of A, dG and dU. */
 #pragma once
 
-#include "fp8_pieces.cuh"
-#include "launch.cuh"
+#include "cuda/sm90/fp8/pieces.cuh"
+#include "cuda/common/launch.cuh"
 
 TILEMLP_INLINE float bias_at(const void *biases, int64_t index) {
   return static_cast<float>(static_cast<const Element *>(biases)[index]);
