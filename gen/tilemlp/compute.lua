@@ -25,17 +25,4 @@ function compute.rule(spec, fail)
   end
 end
 
---- Adds the recipe to an FP8 bundle, and takes the target's FP8 files out of any other.
----@param spec tilemlp.Spec
----@param contents tilemlp.Contents
-function compute.extend(spec, contents)
-  if spec.compute == "fp8" then
-    contents:copy_folder("templates/fp8/", "fp8/")
-    return
-  end
-  for _, path in ipairs(contents:matching("^" .. contents.target .. "/fp8_")) do
-    contents.origins[path] = nil
-  end
-end
-
 return compute

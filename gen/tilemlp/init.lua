@@ -14,10 +14,11 @@ tilemlp.program = require("tilemlp.program")
 ---@param spec tilemlp.Spec from `load`
 ---@param target "cpu"|"cuda"
 ---@param sources table<string, string> the files under templates/ and runtime/, by that path
+---@param options? tilemlp.BundleOptions
 ---@return table<string, string>? files
 ---@return string? problem
-function tilemlp.generate(spec, target, sources)
-  local ok, result = pcall(bundle, spec, target, sources, tilemlp.version)
+function tilemlp.generate(spec, target, sources, options)
+  local ok, result = pcall(bundle, spec, target, sources, tilemlp.version, options)
   if ok then
     return result
   end

@@ -2,6 +2,7 @@
 #ifndef TILEMLP_CPU_BLAS_H
 #define TILEMLP_CPU_BLAS_H
 
+#include "cpu/environment.h"
 #include "tilemlp_layer.h"
 
 #include <cblas.h>
@@ -14,10 +15,12 @@ static int64_t even_part(int64_t size, int64_t most) {
 
 static void sgemm(const tilemlp_matrix *left, const tilemlp_matrix *right,
                   const tilemlp_matrix *out, bool add) {
+  const fenv_t callers = enter_default_environment();
   cblas_sgemm(CblasRowMajor, left->transposed ? CblasTrans : CblasNoTrans,
               right->transposed ? CblasTrans : CblasNoTrans, (int)out->rows, (int)out->cols,
               (int)left->cols, 1.0F, left->data, (int)left->stride, right->data, (int)right->stride,
               add ? 1.0F : 0.0F, out->data, (int)out->stride);
+  leave_default_environment(&callers);
 }
 
 #endif

@@ -5,6 +5,7 @@
 #include "cpu/primitives.h"
 #include "tilemlp_layer.h"
 
+#if LAYER_BF16 || LAYER_FP8
 TILEMLP_INLINE float widen_bf16(uint16_t value) {
   return tilemlp_bits_float((uint32_t)value << 16);
 }
@@ -14,6 +15,7 @@ TILEMLP_INLINE uint16_t narrow_bf16(float value) {
   const uint32_t bits = tilemlp_float_bits(value);
   return (uint16_t)((is_nan(value) ? NAN_BITS : bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16);
 }
+#endif
 
 #if LAYER_FP32
 typedef float element;
@@ -72,10 +74,10 @@ TILEMLP_INLINE float *float_at(const tilemlp_matrix *matrix, int64_t row, int64_
   return (float *)matrix->data + (row * matrix->stride) + col;
 }
 
-/* A `step` of 2 takes one half of each gate and up pair. */
-TILEMLP_INLINE void widen_strip(float *to, const element *from, int64_t step, int64_t count) {
+/* Takes every `stride`th element. */
+TILEMLP_INLINE void widen_strip(float *to, const element *from, int64_t stride, int64_t count) {
 #pragma omp simd
-  for (int64_t i = 0; i < count; i++) to[i] = widen(from[i * step]);
+  for (int64_t i = 0; i < count; i++) to[i] = widen(from[i * stride]);
 }
 
 TILEMLP_INLINE void narrow_strip(element *to, const float *from, int64_t count) {

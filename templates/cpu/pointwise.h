@@ -6,15 +6,16 @@
 #include "cpu/elements.h"
 #include "cpu/pool.h"
 
-/* With one unpaired projection `up` stands in for `gate`, which the activation then ignores. */
-#define HAS_GATE (LAYER_PAIRED || LAYER_PROJECTIONS == 2)
-
 typedef struct pre_strip {
   float gate[STRIP], up[STRIP];
 } pre_strip;
 
 TILEMLP_INLINE float gate_of(const pre_strip *strip, int64_t i) {
-  return HAS_GATE ? strip->gate[i] : strip->up[i];
+#if LAYER_PAIRED || LAYER_PROJECTIONS == 2
+  return strip->gate[i];
+#else
+  return strip->up[i]; /* which the activation ignores */
+#endif
 }
 
 TILEMLP_INLINE void load_pre(pre_strip *strip, const tilemlp_matrix *pre, int64_t row, int64_t unit,

@@ -6,6 +6,7 @@
 #ifndef TILEMLP_CPU_POOL_H
 #define TILEMLP_CPU_POOL_H
 
+#include "cpu/environment.h"
 #include "cpu/simd.h"
 
 #include <pthread.h>
@@ -51,6 +52,7 @@ static void pool_take_chunks(thread_pool *pool) {
 
 static void *pool_help(void *argument) {
   thread_pool *pool = argument;
+  enter_default_environment(); /* a thread starts with its creator's */
   pthread_mutex_lock(&pool->lock);
   while (!pool->closing) {
     if (pool->next < pool->items) {
@@ -64,13 +66,8 @@ static void *pool_help(void *argument) {
   return NULL;
 }
 
-/* Runs `task` over `items` items of about `item_elements` elements each. */
-static void pool_run(thread_pool *pool, pool_task *task, const void *job, int64_t items,
-                     int64_t item_elements) {
-  if (pool->helpers == 0 || items * item_elements < SHARED_ELEMENTS || pool->owner != getpid()) {
-    task(job, 0, items);
-    return;
-  }
+static void pool_share(thread_pool *pool, pool_task *task, const void *job, int64_t items,
+                       int64_t item_elements) {
   pthread_mutex_lock(&pool->lock);
   pool->task = task;
   pool->job = job;
@@ -81,6 +78,18 @@ static void pool_run(thread_pool *pool, pool_task *task, const void *job, int64_
   pool_take_chunks(pool);
   while (pool->running > 0) pthread_cond_wait(&pool->finished, &pool->lock);
   pthread_mutex_unlock(&pool->lock);
+}
+
+/* Runs `task` over `items` items of about `item_elements` elements each. */
+static void pool_run(thread_pool *pool, pool_task *task, const void *job, int64_t items,
+                     int64_t item_elements) {
+  const fenv_t callers = enter_default_environment();
+  if (pool->helpers == 0 || items * item_elements < SHARED_ELEMENTS || pool->owner != getpid()) {
+    task(job, 0, items);
+  } else {
+    pool_share(pool, task, job, items, item_elements);
+  }
+  leave_default_environment(&callers);
 }
 
 /* `threads` counts the caller. If the system grants fewer, the pool makes do. */

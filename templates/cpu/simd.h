@@ -6,7 +6,7 @@
 
 /* A call left in a loop would keep it scalar, and on the baseline instruction set. */
 #undef TILEMLP_INLINE
-#define TILEMLP_INLINE static inline __attribute__((always_inline))
+#define TILEMLP_INLINE static inline __attribute__((always_inline, unused))
 
 /* Loops pass over a row in strips of this many fp32 values, which stay in L1. */
 enum { STRIP = 256 };

@@ -1,4 +1,4 @@
-/* Merging fp32 values into a tilemlp_sum, and the two steps that do little else. */
+/* Merging fp32 values into a tilemlp_sum, and rounding it. */
 #ifndef TILEMLP_CPU_SUMS_H
 #define TILEMLP_CPU_SUMS_H
 
@@ -23,7 +23,7 @@ TILEMLP_INLINE void add_held(const tilemlp_sum *sum, int64_t row, int64_t col, f
     const int8_t *carry = carry_at(sum, row, col);
 #pragma omp simd
     for (int64_t i = 0; i < count; i++) {
-      values[i] += tilemlp_carry_join(widen(held[i]), carry[i], LAYER_DTYPE);
+      values[i] += tilemlp_carry_join(widen(held[i]), carry[i]);
     }
   } else {
 #pragma omp simd
@@ -45,7 +45,7 @@ TILEMLP_INLINE void merge_strip(const tilemlp_sum *sum, int64_t row, int64_t col
     int8_t *carry = carry_at(sum, row, col);
 #pragma omp simd
     for (int64_t i = 0; i < count; i++) {
-      carry[i] = tilemlp_carry_split(values[i], widen(out[i]), LAYER_DTYPE);
+      carry[i] = tilemlp_carry_split(values[i], widen(out[i]));
     }
   }
 }
@@ -75,8 +75,8 @@ static void merge(thread_pool *pool, const merge_job *job) {
   pool_run(pool, merge_rows, job, job->in.rows, job->in.cols);
 }
 
-static const char *settle(const tilemlp_queue *queue, const tilemlp_sum *sum,
-                          const tilemlp_matrix *in) {
+static const char *round_into(const tilemlp_queue *queue, const tilemlp_sum *sum,
+                              const tilemlp_matrix *in) {
   const merge_job job = {
       .sum = sum,
       .in = {.data = in->data, .rows = sum->out.rows, .cols = sum->out.cols, .stride = in->stride},
@@ -84,6 +84,7 @@ static const char *settle(const tilemlp_queue *queue, const tilemlp_sum *sum,
   merge(queue->state, &job);
   return NULL;
 }
+#if LAYER_BIAS
 
 typedef struct column_job {
   const tilemlp_sum *sum;
@@ -113,5 +114,6 @@ static const char *sum_columns(const tilemlp_queue *queue, const tilemlp_sum *su
   pool_run(queue->state, sum_column_strips, &job, (in->cols + STRIP - 1) / STRIP, in->rows * STRIP);
   return NULL;
 }
+#endif
 
 #endif

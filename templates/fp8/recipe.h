@@ -7,7 +7,7 @@
  * The scales come from norms. By Cauchy-Schwarz |G| <= |x| |w| + |bias|, likewise U and dA, and the
  * activation is sampled over that range. They owe nothing to an earlier call or to another token.
  *
- * The includer brings the bundle's activation, tm_max() and bias_at(). */
+ * The includer brings the bundle's activation, tm_max(), quotient(), root() and bias_at(). */
 #ifndef TILEMLP_FP8_RECIPE_H
 #define TILEMLP_FP8_RECIPE_H
 
@@ -37,11 +37,11 @@ typedef struct limits {
  * A scale too small to invert gives codes of zero. A NaN or infinite one stays in the scale, from
  * where it reaches every sum. */
 TILEMLP_INLINE float scale_for(float largest) {
-  return largest / TILEMLP_E4M3_MAX;
+  return quotient(largest, TILEMLP_E4M3_MAX);
 }
 
 TILEMLP_INLINE float cast_for(float scale) {
-  return scale < FLT_MIN ? 0.0F : 1.0F / scale;
+  return scale < FLT_MIN ? 0.0F : quotient(1.0F, scale);
 }
 
 enum { SAMPLES = 2 + ACTIVATION_PEAKS };
@@ -82,7 +82,8 @@ TILEMLP_INLINE float choose_limit(float bound, float usual) {
 
 TILEMLP_INLINE limits limits_of(float x_norm, const unit_size *unit) {
   const limits bound = sample_within(1.0F, x_norm, unit);
-  const limits usual = sample_within(fminf(SPREAD / sqrtf(LAYER_HIDDEN), 1.0F), x_norm, unit);
+  const limits usual =
+      sample_within(fminf(quotient(SPREAD, root(LAYER_HIDDEN)), 1.0F), x_norm, unit);
   const limits chosen = {
       choose_limit(bound.value, usual.value),
       {choose_limit(bound.grads[0], usual.grads[0]), choose_limit(bound.grads[1], usual.grads[1])}};
@@ -120,7 +121,7 @@ TILEMLP_INLINE unit_size larger_unit(unit_size a, unit_size b) {
 
 /* `whole` is a sampled limit, and `part` may pass it slightly. */
 TILEMLP_INLINE float share_of(float part, float whole) {
-  return whole > 0 && whole <= FLT_MAX ? fminf(part / whole, 1.0F) : 0.0F;
+  return whole > 0 && whole <= FLT_MAX ? fminf(quotient(part, whole), 1.0F) : 0.0F;
 }
 
 /* A unit's factor is the most that it can have of the largest unit's limit, whatever the token. The
@@ -130,7 +131,7 @@ enum { RUNGS = 16 };
 TILEMLP_INLINE limits share_at_rung(int rung, const unit_size *unit, const unit_size *largest) {
   const float per_norm = cast_for(fmaxf(largest->norms[0], largest->norms[1]));
   const float deviation = rung ? 0x1p-20F * (float)(1U << (2 * rung)) : 0.0F;
-  const float x_norm = deviation * sqrtf(LAYER_HIDDEN) * per_norm;
+  const float x_norm = deviation * root(LAYER_HIDDEN) * per_norm;
   const limits own = limits_of(x_norm, unit);
   const limits most = limits_of(x_norm, largest);
   const float most_grad = fmaxf(most.grads[0], most.grads[1]);

@@ -48,7 +48,7 @@ describe("the self-check", function()
     support.contains(report, "bf16 with FP8 products", "limit 1.2e-01", "at a kink")
     scratch:fails("b/build/check --path library", "computes in FP8, which has no library path")
 
-    scratch:succeeds("sed -i 's/cast_for(dy_norm)/cast_for(1.2F * dy_norm)/' b/fp8/recipe.h")
+    scratch:succeeds("sed -i 's/cast_for(dy_norm)/cast_for(1.2F * dy_norm)/' b/mlp_cpu.c")
     scratch:succeeds("make -C b CFLAGS=-O0 build/check")
     report = scratch:fails("b/build/check --tokens 100", "the results are wrong")
     assert.truthy(report:find("dx +%S+  WRONG"), report)

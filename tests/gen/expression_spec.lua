@@ -35,7 +35,8 @@ local function run_in_c(cases)
   local program, calls = { PRIMITIVES }, {}
   for n, case in ipairs(cases) do
     local files = assert(tilemlp.generate(case.spec, "cpu", sources))
-    program[#program + 1] = (files["mlp_activation.h"] .. files["mlp_formula.h"])
+    local activation = files["mlp_cpu.c"]:match("(/%* ==== templates/bundle/activation.-)/%* ====")
+    program[#program + 1] = (activation .. files["mlp_formula.h"])
       :gsub("BUNDLE_MLP", "CASE" .. n)
       :gsub("activation%(", "value" .. n .. "(")
       :gsub("activation_grad%(", "grad" .. n .. "(")

@@ -41,14 +41,15 @@ describe("tilemlp generate", function()
   end)
 
   it("gives the FP8 files and remarks to an FP8 bundle alone", function()
-    for target, extension in pairs({ cpu = "h", cuda = "cuh" }) do
+    for target, ending in pairs({ cpu = "cpu.c", cuda = "cuda.cu" }) do
       local generate = "tilemlp generate mlp.lua -o b --target " .. target
       scratch:succeeds(generate .. " --set compute=fp8 --set intermediate=32")
-      scratch:succeeds(("ls b/fp8/recipe.h b/%s/fp8_cast.%s"):format(target, extension))
+      support.contains(scratch:read("b/mlp_" .. ending), "fp8/recipe.h", "fp8/cast.")
+      scratch:succeeds("cc -fsyntax-only -xc b/runtime/tilemlp_fp8.h")
       support.contains(scratch:read("b/mlp.h"), "products are in FP8")
       support.contains(scratch:read("b/README.md"), "products are in FP8")
       scratch:succeeds(generate)
-      assert.equal("", scratch:succeeds("find b -type f -name 'fp8_*' -o -name recipe.h"))
+      assert.equal("", scratch:succeeds("find b -type f -name '*fp8*'"))
       assert.falsy((scratch:read("b/mlp.h") .. scratch:read("b/README.md")):find("FP8"))
     end
   end)

@@ -32,8 +32,12 @@ end
 ---@param arguments tilemlp.Arguments
 ---@return tilemlp.Change[]
 function build.changes(spec, target, path, arguments)
-  local files = system.expect(tilemlp.generate(spec, target, system.read_sources(arguments.root)))
-  return folder.changes(path, files, target)
+  -- A bundle stays without its self-check until that is asked for, or a command needs to run it.
+  local may_go_without = arguments.command == "generate" and not arguments.self_check
+  local no_check = may_go_without and (arguments.no_check or folder.manifest(path).no_check)
+  local sources = system.read_sources(arguments.root)
+  local files = system.expect(tilemlp.generate(spec, target, sources, { no_check = no_check }))
+  return folder.changes(path, files, target, no_check)
 end
 
 --- Writes the bundle, unless that would lose someone's work.

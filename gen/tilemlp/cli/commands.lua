@@ -14,12 +14,15 @@ local tune = require("tilemlp.cli.tune")
 local write_spec = require("tilemlp.spec.write")
 
 ---@class tilemlp.Arguments
+---@field command string
 ---@field root string the installation's folder
 ---@field spec string
 ---@field set string[]
 ---@field output? string
 ---@field target? "cpu"|"cuda"
 ---@field check? boolean
+---@field no_check? boolean
+---@field self_check? boolean
 ---@field force? boolean
 ---@field json? boolean
 ---@field tokens? string

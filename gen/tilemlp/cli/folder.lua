@@ -7,6 +7,7 @@ local folder = {}
 
 local MANIFEST = "tilemlp.manifest"
 local HEADING = "# The files that tilemlp wrote here. It changes no others.\n"
+local NO_CHECK = "without its self-check"
 
 --- Git may change line ends on checkout, which is not an edit.
 ---@param contents string
@@ -17,6 +18,7 @@ end
 
 ---@class tilemlp.Manifest
 ---@field target? string
+---@field no_check boolean whether the bundle was made without its self-check
 ---@field hashes table<string, string>
 
 ---@param path string
@@ -28,14 +30,16 @@ function folder.manifest(path)
       hashes[file] = hash
     end
   end
-  return { target = contents:match("\ntarget (%a+)\n"), hashes = hashes }
+  local no_check = contents:find("\n" .. NO_CHECK .. "\n", 1, true) ~= nil
+  return { target = contents:match("\ntarget (%a+)\n"), no_check = no_check, hashes = hashes }
 end
 
 ---@param files table<string, string>
 ---@param target string
+---@param no_check? boolean
 ---@return string
-local function manifest_text(files, target)
-  local lines = { HEADING .. "target " .. target }
+local function manifest_text(files, target, no_check)
+  local lines = { HEADING .. "target " .. target, no_check and NO_CHECK or nil }
   for _, file in ipairs(text.sorted_keys(files)) do
     lines[#lines + 1] = text.hash(unix(files[file])) .. "  " .. file
   end
@@ -51,8 +55,9 @@ end
 ---@param path string
 ---@param files table<string, string>
 ---@param target string
+---@param no_check? boolean
 ---@return tilemlp.Change[]
-function folder.changes(path, files, target)
+function folder.changes(path, files, target, no_check)
   local changes, hashes = {}, folder.manifest(path).hashes
   local function is_ours(file, present)
     if file == MANIFEST then
@@ -80,7 +85,7 @@ function folder.changes(path, files, target)
       changes[#changes + 1] = { file = file, state = "obsolete" }
     end
   end
-  compare(MANIFEST, manifest_text(files, target))
+  compare(MANIFEST, manifest_text(files, target, no_check))
   return changes
 end
 

@@ -89,6 +89,10 @@ local function new_parser()
   local generate = add_command("generate", "Write a bundle: C or CUDA that builds without Lua.")
   add_bundle_options(generate, "The bundle's folder. Default: out/NAME-TARGET.")
   generate:flag("--check", "Write nothing; fail if the bundle is not what would be written.")
+  generate:mutex(
+    generate:flag("--no-check", "Leave the self-check out. The bundle remembers this."),
+    generate:flag("--self-check", "Put the self-check back.")
+  )
 
   local run = add_command("run", "Generate, build, check against float64, and time.")
   add_bundle_options(run, "Keep the bundle and its build here. Default: a temporary folder.")

@@ -1,5 +1,5 @@
-/* The fused steps in FP8: a panel of G, U and dA as plain sums, then the codes of A, dG and dU.
- * The activation always reads the sums in bf16, whether or not they are kept. */
+/* The activation and its derivative in FP8: a panel of G, U and dA as plain sums, then the codes of
+ * A, dG and dU. The activation always reads the sums in bf16, whether or not they are kept. */
 #ifndef TILEMLP_CPU_FP8_ACTIVATE_H
 #define TILEMLP_CPU_FP8_ACTIVATE_H
 
@@ -13,19 +13,19 @@ typedef struct round_job {
   tilemlp_matrix total, sums;
 } round_job;
 
-TILEMLP_INLINE void round_grain(const round_job *job, int64_t grain) {
-  for (int64_t col = 0; col < job->total.cols; col += GRAIN) {
+TILEMLP_INLINE void round_span(const round_job *job, int64_t span) {
+  for (int64_t col = 0; col < job->total.cols; col += ALIGNMENT) {
     float values[SQUARE];
-    for (int64_t row = 0; row < GRAIN; row++) {
-      memcpy(values + (row * GRAIN), float_at(&job->total, (grain * GRAIN) + row, col),
-             GRAIN * sizeof(float));
+    for (int64_t row = 0; row < ALIGNMENT; row++) {
+      memcpy(values + (row * ALIGNMENT), float_at(&job->total, (span * ALIGNMENT) + row, col),
+             ALIGNMENT * sizeof(float));
     }
-    uint16_t *sums = sums_at(&job->sums, grain * GRAIN, col);
+    uint16_t *sums = sums_at(&job->sums, span * ALIGNMENT, col);
 #pragma omp simd
     for (int i = 0; i < SQUARE; i++) sums[i] = narrow_bf16(values[i]);
   }
 }
-SIMD_TASK(round_grains, round_grain)
+SIMD_TASK(round_spans, round_span)
 
 /* A panel of plain sums, in `place` if that has data and else in `spare`. Without a product, they
  * are there already. */
@@ -37,7 +37,7 @@ static tilemlp_matrix plain_sums(const tilemlp_queue *queue, const tilemlp_produ
   }
   if (product) {
     const round_job job = {sum_codes(queue, product, part), sums};
-    pool_run(queue->state, round_grains, &job, part.rows / GRAIN, GRAIN * part.cols);
+    pool_run(queue->state, round_spans, &job, part.rows / ALIGNMENT, ALIGNMENT * part.cols);
   }
   return sums;
 }
@@ -49,14 +49,14 @@ typedef struct activate_job {
   tilemlp_matrix pre[LAYER_PROJECTIONS], value_grad;
 } activate_job;
 
-/* The squares of G and U, or of their gradients, that cover a grain of units. */
+/* The squares of G and U, or of their gradients, that cover a span of units. */
 enum { PRE_SQUARES = LAYER_PROJECTIONS * WIDTH };
 
 /* Where element `i` of a square of gate or up is among those. Without a gate, both are up. */
 TILEMLP_INLINE int64_t pre_index(int side, int64_t i) {
   if (!LAYER_PAIRED) return (projection_of(side) * SQUARE) + i;
-  const int64_t column = column_of(i % GRAIN, side);
-  return (column / GRAIN * SQUARE) + (i / GRAIN * GRAIN) + (column % GRAIN);
+  const int64_t column = column_of(i % ALIGNMENT, side);
+  return (column / ALIGNMENT * SQUARE) + (i / ALIGNMENT * ALIGNMENT) + (column % ALIGNMENT);
 }
 
 TILEMLP_INLINE void load_pre(float *pre, const activate_job *job, int64_t row, int64_t unit) {
@@ -64,20 +64,20 @@ TILEMLP_INLINE void load_pre(float *pre, const activate_job *job, int64_t row, i
   const tilemlp_scales *units = &job->pointwise->unit_scales;
   for (int64_t square = 0; square < PRE_SQUARES; square++) {
     const int64_t projection = square / WIDTH;
-    const int64_t col = (WIDTH * unit) + (square % WIDTH * GRAIN);
+    const int64_t col = (WIDTH * unit) + (square % WIDTH * ALIGNMENT);
     const int64_t column = (WIDTH * job->part.col) + col;
     const float *scales = units->project[projection] + column;
-    float biases[GRAIN] = {0};
-    for (int i = 0; LAYER_BIAS && i < GRAIN; i++) {
+    float biases[ALIGNMENT] = {0};
+    for (int i = 0; LAYER_BIAS && i < ALIGNMENT; i++) {
       biases[i] = bias_at(units->biases[projection], column + i);
     }
     const uint16_t *sums = sums_at(&job->pre[projection], row, col);
     float *values = pre + (square * SQUARE);
-    for (int64_t token = 0; token < GRAIN; token++) {
+    for (int64_t token = 0; token < ALIGNMENT; token++) {
 #pragma omp simd
-      for (int i = 0; i < GRAIN; i++) {
-        const float sum = widen_bf16(sums[(token * GRAIN) + i]);
-        values[(token * GRAIN) + i] = (sum * (tokens[token] * scales[i])) + biases[i];
+      for (int i = 0; i < ALIGNMENT; i++) {
+        const float sum = widen_bf16(sums[(token * ALIGNMENT) + i]);
+        values[(token * ALIGNMENT) + i] = (sum * (tokens[token] * scales[i])) + biases[i];
       }
     }
   }
@@ -85,28 +85,29 @@ TILEMLP_INLINE void load_pre(float *pre, const activate_job *job, int64_t row, i
 
 /* A, dG or dU: its two copies, and the factors that give its codes. */
 typedef struct destination {
-  const tilemlp_matrix *copy, *turned;
+  const tilemlp_matrix *copy, *transposed;
   const float *token_casts, *unit_casts;
 } destination;
 
 /* Overwrites `values`. */
 TILEMLP_INLINE void store_codes(destination to, float *values, int64_t row, int64_t col,
                                 int64_t tokens) {
-  if (!to.copy->data && !to.turned->data) return;
-  const int64_t rows = least(GRAIN, tokens - row);
+  if (!to.copy->data && !to.transposed->data) return;
+  const int64_t rows = least(ALIGNMENT, tokens - row);
   for (int64_t token = 0; token < rows; token++) {
     const float token_cast = to.token_casts[row + token];
-    float *line = values + (token * GRAIN);
+    float *line = values + (token * ALIGNMENT);
 #pragma omp simd
-    for (int i = 0; i < GRAIN; i++) line[i] = line[i] * token_cast * to.unit_casts[col + i];
+    for (int i = 0; i < ALIGNMENT; i++) line[i] = line[i] * token_cast * to.unit_casts[col + i];
   }
   uint8_t codes[SQUARE];
   encode_square(codes, values);
-  if (rows < GRAIN) memset(codes + (rows * GRAIN), 0, (size_t)(GRAIN - rows) * GRAIN);
+  if (rows < ALIGNMENT)
+    memset(codes + (rows * ALIGNMENT), 0, (size_t)(ALIGNMENT - rows) * ALIGNMENT);
   if (to.copy->data) store_square(to.copy, row, col, codes);
-  if (!to.turned->data) return;
-  turn_square(codes);
-  store_square(to.turned, col, row, codes);
+  if (!to.transposed->data) return;
+  transpose_square(codes);
+  store_square(to.transposed, col, row, codes);
 }
 
 TILEMLP_INLINE void store_pre_grad(const tilemlp_pointwise *out, float *pre_grad, int64_t row,
@@ -115,8 +116,8 @@ TILEMLP_INLINE void store_pre_grad(const tilemlp_pointwise *out, float *pre_grad
     const int64_t p = square / WIDTH;
     const destination to = {&out->pre_grad[p], &out->turned_pre_grad[p],
                             out->token_scales.pre_grad_cast[0], out->unit_scales.pre_grad_cast[p]};
-    store_codes(to, pre_grad + (square * SQUARE), row, (WIDTH * unit) + (square % WIDTH * GRAIN),
-                out->rows);
+    store_codes(to, pre_grad + (square * SQUARE), row,
+                (WIDTH * unit) + (square % WIDTH * ALIGNMENT), out->rows);
   }
 }
 
@@ -134,12 +135,12 @@ TILEMLP_INLINE void differentiate(float *pre, float *value, const uint16_t *valu
   for (int i = 0; i < SQUARE; i++) pre[pre_index(1, i)] = up_grad[i];
 }
 
-TILEMLP_INLINE void activate_grain(const activate_job *job, int64_t grain) {
+TILEMLP_INLINE void activate_span(const activate_job *job, int64_t span) {
   const tilemlp_pointwise *out = job->pointwise;
   const destination value_to = {&out->value, &out->turned_value, out->token_scales.value_cast,
                                 out->unit_scales.value_cast};
-  const int64_t row = grain * GRAIN;
-  for (int64_t unit = 0; unit < job->part.cols; unit += GRAIN) {
+  const int64_t row = span * ALIGNMENT;
+  for (int64_t unit = 0; unit < job->part.cols; unit += ALIGNMENT) {
     float pre[PRE_SQUARES * SQUARE];
     float gate[SQUARE];
     float up[SQUARE];
@@ -159,7 +160,7 @@ TILEMLP_INLINE void activate_grain(const activate_job *job, int64_t grain) {
     store_codes(value_to, value, job->part.row + row, job->part.col + unit, out->rows);
   }
 }
-SIMD_TASK(activate_grains, activate_grain)
+SIMD_TASK(activate_spans, activate_span)
 
 static void activate_panel(const tilemlp_queue *queue, const tilemlp_product *project,
                            const tilemlp_product *backproject, const tilemlp_pointwise *pointwise,
@@ -174,7 +175,7 @@ static void activate_panel(const tilemlp_queue *queue, const tilemlp_product *pr
   if (backproject) {
     job.value_grad = plain_sums(queue, backproject, NULL, part, space->sums[LAYER_PROJECTIONS]);
   }
-  pool_run(queue->state, activate_grains, &job, part.rows / GRAIN, GRAIN * part.cols);
+  pool_run(queue->state, activate_spans, &job, part.rows / ALIGNMENT, ALIGNMENT * part.cols);
 }
 
 /* Without `backproject`, this is forward. */

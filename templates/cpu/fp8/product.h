@@ -28,15 +28,15 @@ static const char *tabulate_codes(const tilemlp_queue *queue) {
   return NULL;
 }
 
-/* A part of a result. Its corner is on a grain, and its sizes are whole grains. */
+/* A part of a result. Its corner and its sizes are aligned. */
 typedef struct panel {
   int64_t row, col, rows, cols;
 } panel;
 
-/* The length of the stretch from `start`, where `size` is cut evenly into whole grains. */
+/* The length of the stretch from `start`, where `size` is cut evenly into whole spans. */
 static int64_t stretch(int64_t size, int64_t start, int64_t most) {
-  const int64_t grains = grains_in(size);
-  return least(GRAIN * even_part(grains, most / GRAIN), (GRAIN * grains) - start);
+  const int64_t spans = spans_in(size);
+  return least(ALIGNMENT * even_part(spans, most / ALIGNMENT), (ALIGNMENT * spans) - start);
 }
 
 /* `to` is dense, and `part` counts along the copy as it is stored. */
@@ -52,8 +52,8 @@ TILEMLP_INLINE void decode_row(const decode_job *job, int64_t row) {
   const float *worth = job->worth;
   const uint8_t *codes = codes_at(job->copy, part.row + row, part.col);
   float *to = job->to + (row * part.cols);
-  for (int64_t col = 0; col < part.cols; col += GRAIN) {
-    for (int i = 0; i < GRAIN; i++) to[col + i] = worth[codes[(col * BAND) + i]];
+  for (int64_t col = 0; col < part.cols; col += ALIGNMENT) {
+    for (int i = 0; i < ALIGNMENT; i++) to[col + i] = worth[codes[(col * SLAB) + i]];
   }
 }
 SIMD_VERSION(decode_rows, decode_row)
@@ -129,40 +129,43 @@ static const char *multiply(const tilemlp_queue *queue, const tilemlp_product *p
   }
   return NULL;
 }
+#if LAYER_BIAS
 
 typedef struct row_sum_job {
   const tilemlp_sum *sum;
   const tilemlp_matrix *in;
-  const float *fold;
+  const float *depth_scale;
   float scale;
 } row_sum_job;
 
 /* In double, so that a tall tile loses nothing. */
-TILEMLP_INLINE void sum_band(const row_sum_job *job, int64_t band) {
-  double totals[BAND][GRAIN] = {0};
-  for (int64_t col = 0; col < job->in->cols; col += GRAIN) {
-    const float *fold = job->fold + col;
-    for (int row = 0; row < BAND; row++) {
-      const uint8_t *codes = codes_at(job->in, (band * BAND) + row, col);
+TILEMLP_INLINE void sum_slab(const row_sum_job *job, int64_t slab) {
+  double totals[SLAB][ALIGNMENT] = {0};
+  for (int64_t col = 0; col < job->in->cols; col += ALIGNMENT) {
+    const float *depth_scale = job->depth_scale + col;
+    for (int row = 0; row < SLAB; row++) {
+      const uint8_t *codes = codes_at(job->in, (slab * SLAB) + row, col);
 #pragma omp simd
-      for (int i = 0; i < GRAIN; i++) totals[row][i] += tilemlp_e4m3_to_float(codes[i]) * fold[i];
+      for (int i = 0; i < ALIGNMENT; i++)
+        totals[row][i] += tilemlp_e4m3_to_float(codes[i]) * depth_scale[i];
     }
   }
-  float values[BAND];
-  for (int row = 0; row < BAND; row++) {
+  float values[SLAB];
+  for (int row = 0; row < SLAB; row++) {
     double total = 0;
-    for (int i = 0; i < GRAIN; i++) total += totals[row][i];
-    values[row] = (float)(total * job->in->scales[(band * BAND) + row] * job->scale);
+    for (int i = 0; i < ALIGNMENT; i++) total += totals[row][i];
+    values[row] = (float)(total * job->in->scales[(slab * SLAB) + row] * job->scale);
   }
-  merge_strip(job->sum, 0, band * BAND, values, BAND);
+  merge_strip(job->sum, 0, slab * SLAB, values, SLAB);
 }
-SIMD_VERSION(sum_bands, sum_band)
+SIMD_VERSION(sum_slabs, sum_slab)
 
 static const char *sum_copy_rows(const tilemlp_queue *queue, const tilemlp_sum *sum,
-                                 const tilemlp_matrix *in, const float *fold, float scale) {
-  const row_sum_job job = {sum, in, fold, scale};
-  pool_run(queue->state, sum_bands, &job, in->rows / BAND, BAND * in->cols);
+                                 const tilemlp_matrix *in, const float *depth_scale, float scale) {
+  const row_sum_job job = {sum, in, depth_scale, scale};
+  pool_run(queue->state, sum_slabs, &job, in->rows / SLAB, SLAB * in->cols);
   return NULL;
 }
+#endif
 
 #endif

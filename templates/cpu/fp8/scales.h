@@ -22,6 +22,14 @@ TILEMLP_INLINE float smaller_number(float a, float b) {
   return is_nan(b) ? a : smaller;
 }
 
+TILEMLP_INLINE float quotient(float a, float b) {
+  return a / b;
+}
+
+TILEMLP_INLINE float root(float x) {
+  return sqrtf(x);
+}
+
 #define fmaxf larger_number
 #define fminf smaller_number
 #include "fp8/recipe.h"
@@ -63,21 +71,25 @@ SIMD_TASK(scale_each_unit, scale_unit)
 
 static const char *scale_units(const tilemlp_queue *queue, const tilemlp_scales *units) {
   scales_job job = {.scales = units};
+  const fenv_t callers = enter_default_environment();
   for (int64_t unit = 0; unit < units->count; unit++) {
     job.largest = larger_unit(job.largest, size_of_unit(units, unit));
   }
   memcpy(units->largest, &job.largest, sizeof job.largest);
+  leave_default_environment(&callers);
   pool_run(queue->state, scale_each_unit, &job, units->count, 100 * RUNGS);
   return NULL;
 }
 
 static const char *scale_tokens(const tilemlp_queue *queue, const tilemlp_scales *tokens) {
   (void)queue;
+  const fenv_t callers = enter_default_environment();
   unit_size largest;
   memcpy(&largest, tokens->largest, sizeof largest);
-  for (int64_t token = 0; token < GRAIN * grains_in(tokens->count); token++) {
+  for (int64_t token = 0; token < ALIGNMENT * spans_in(tokens->count); token++) {
     set_token_scales(tokens, token, &largest);
   }
+  leave_default_environment(&callers);
   return NULL;
 }
 

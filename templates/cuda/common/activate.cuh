@@ -6,44 +6,61 @@
 
 namespace {
 
-/* Whether a unit has a gate value as well as an up value. */
-constexpr bool kTwoSided = LAYER_PROJECTIONS == 2 || LAYER_PAIRED;
-constexpr int kSides = kTwoSided ? 2 : 1;
+/* How many values a unit has before the activation. */
+#if LAYER_PROJECTIONS == 2 || LAYER_PAIRED
+constexpr int kSides = 2;
+#else
+constexpr int kSides = 1;
+#endif
 
-/* G and U, or dG and dU, in memory order: a chunk of each, or two chunks of gate and up pairs. */
+/* The activation's inputs for eight units, or their gradients. set_pair sets units i and i + 1. */
 struct Pre {
   Chunk chunks[kSides];
 
-  DEVICE float gate(int i) const {
-    if (LAYER_PAIRED) return chunks[i / 4][i % 4 * 2];
-    return kTwoSided ? chunks[0][i] : 0.0F;
-  }
+#if LAYER_PAIRED
+  /* Gate and up alternate, as they do in memory. */
+  DEVICE float gate(int i) const { return chunks[i / 4][i % 4 * 2]; }
+  DEVICE float up(int i) const { return chunks[i / 4][(i % 4 * 2) + 1]; }
 
-  DEVICE float up(int i) const {
-    return LAYER_PAIRED ? chunks[i / 4][(i % 4 * 2) + 1] : chunks[kSides - 1][i];
-  }
-
-  /* Sets units i and i + 1. */
   DEVICE void set_pair(int i, const float (&gate)[2], const float (&up)[2]) {
-    if (LAYER_PAIRED) {
-      chunks[i / 4].set_pair(i % 4 * 2, gate[0], up[0]);
-      chunks[i / 4].set_pair((i % 4 * 2) + 2, gate[1], up[1]);
-    } else {
-      if (kTwoSided) chunks[0].set_pair(i, gate[0], gate[1]);
-      chunks[kSides - 1].set_pair(i, up[0], up[1]);
-    }
+    chunks[i / 4].set_pair(i % 4 * 2, gate[0], up[0]);
+    chunks[i / 4].set_pair((i % 4 * 2) + 2, gate[1], up[1]);
   }
+#elif LAYER_PROJECTIONS == 2
+  DEVICE float gate(int i) const { return chunks[0][i]; }
+  DEVICE float up(int i) const { return chunks[1][i]; }
+
+  DEVICE void set_pair(int i, const float (&gate)[2], const float (&up)[2]) {
+    chunks[0].set_pair(i, gate[0], gate[1]);
+    chunks[1].set_pair(i, up[0], up[1]);
+  }
+#else
+  static DEVICE float gate(int /*i*/) { return 0.0F; }
+  DEVICE float up(int i) const { return chunks[0][i]; }
+
+  DEVICE void set_pair(int i, const float (& /*gate*/)[2], const float (&up)[2]) {
+    chunks[0].set_pair(i, up[0], up[1]);
+  }
+#endif
 
   static DEVICE Element *address(const tilemlp_matrix *m, int side, int64_t row, int64_t unit) {
-    return LAYER_PAIRED ? at(m[0], row, (2 * unit) + (side * kChunk)) : at(m[side], row, unit);
+#if LAYER_PAIRED
+    return at(m[0], row, (2 * unit) + (side * kChunk));
+#else
+    return at(m[side], row, unit);
+#endif
   }
 
   /* Reads no more than `left` units: what was kept may end with them. */
   DEVICE void load(const tilemlp_matrix *m, int64_t row, int64_t unit, int64_t left) {
 #pragma unroll
     for (int side = 0; side < kSides; side++) {
-      chunks[side] = load_unaligned(address(m, side, row, unit),
-                                    LAYER_PAIRED ? (2 * left) - (int64_t{side} * kChunk) : left);
+#if LAYER_PAIRED
+      const int64_t count = (2 * left) - (int64_t{side} * kChunk);
+      chunks[side] = load_unaligned(address(m, side, row, unit), count);
+#else
+      chunks[side] = load_unaligned(address(m, side, row, unit), left);
+#endif
     }
   }
 

@@ -4,8 +4,12 @@
 
 #include "tilemlp_layer.h"
 
+#if LAYER_BF16 || LAYER_FP8
 #include <cuda_bf16.h>
+#endif
+#if LAYER_FP16 || LAYER_FP8
 #include <cuda_fp16.h>
+#endif
 #include <string.h>
 
 #define DEVICE __device__ __forceinline__

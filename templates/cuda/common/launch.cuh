@@ -3,31 +3,31 @@
 
 #include "tilemlp_layer.h"
 
+#include <algorithm>
+#if !LAYER_FP8
 #include <cublas_v2.h>
+#endif
 #include <cudaTypedefs.h>
 #include <cuda_runtime.h>
 
-#if CUDART_VERSION < 12050
-#error "tilemlp needs CUDA 12.5 or later"
-#endif
-
-#define STEP(call)                                                                                 \
+/* Returns from the caller, with the reason, if `call` fails. */
+#define TRY(call)                                                                                  \
   do {                                                                                             \
     if (const char *failure = why_failed(call)) return failure;                                    \
   } while (0)
 
 namespace {
 
-/* The fused kernels' counters, at the start of the staging. Two kernels may be at work at once. */
-constexpr int kTicketCounters = 2;
-
 struct State {
   int device;
   int multiprocessors;     /* that we may use */
   bool shares_card;        /* the caller reserved the others */
   unsigned fused_launches; /* so far in this call */
+#if !LAYER_FP8
   cublasHandle_t cublas;
   cublasComputeType_t compute_type = CUBLAS_COMPUTE_32F;
+  int64_t advised_workspace; /* what NVIDIA advises for cuBLAS on this card, in bytes */
+#endif
   PFN_cuTensorMapEncodeTiled_v12000 encode_tensor_map;
 };
 
@@ -39,12 +39,21 @@ inline const char *why_failed(cudaError_t error) {
   return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
 }
 
+#if !LAYER_FP8
 inline const char *why_failed(cublasStatus_t status) {
   return status == CUBLAS_STATUS_SUCCESS ? nullptr : cublasGetStatusName(status);
 }
+#endif
 
 inline State &state_of(const tilemlp_queue *queue) {
   return *static_cast<State *>(queue->state);
+}
+
+/* How many of the `wanted` blocks to launch; a kernel's blocks loop over the rest. Blocks spread
+ * over the card, so only a grid this small leaves the caller's multiprocessors free. */
+inline int64_t blocks_allowed(const tilemlp_queue *queue, int64_t wanted) {
+  const State &state = state_of(queue);
+  return state.shares_card ? std::min<int64_t>(wanted, state.multiprocessors) : wanted;
 }
 
 inline cudaLaunchConfig_t launch_config(const tilemlp_queue *queue, dim3 grid, dim3 block) {
@@ -60,6 +69,17 @@ template <class... Params, class... Args>
 const char *launch(const cudaLaunchConfig_t &config, void (*kernel)(Params...),
                    const Args &...args) {
   return why_failed(cudaLaunchKernelEx(&config, kernel, args...));
+}
+
+/* CUDA loads a kernel at its first use, and waits for every stream to do so. Behind a collective
+ * that is stuck, that wait has no end, so a context loads all of its kernels as it opens. */
+template <class... Params> const char *load(void (*kernel)(Params...)) {
+  cudaFuncAttributes attributes{};
+  const cudaError_t error = cudaFuncGetAttributes(&attributes, kernel);
+  if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction) {
+    return "the bundle has no code for this card: rebuild it with another CUDA_ARCH";
+  }
+  return why_failed(error);
 }
 
 } // namespace

@@ -1,22 +1,36 @@
-/* The functions that an activation is made of. The 16-bit types take the hardware's exp and
- * reciprocal, whose few units of error in fp32 vanish in their rounding. */
+/* The functions that an activation is made of. None is one that --use_fast_math replaces. */
 #pragma once
 
 #include "tilemlp_carry.h"
 
+/* What expf and logf call, unless --use_fast_math is on. */
+/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl*,readability-*-declaration*) */
+extern "C" __device__ float __nv_expf(float x);
+extern "C" __device__ float __nv_logf(float x);
+/* NOLINTEND(bugprone-reserved-identifier,cert-dcl*,readability-*-declaration*) */
+
+#if LAYER_FP32
 TILEMLP_INLINE float tm_exp(float x) {
-  if (LAYER_FP32) return expf(x);
+  return __nv_expf(x);
+}
+
+TILEMLP_INLINE float tm_recip(float x) {
+  return __frcp_rn(x);
+}
+#else
+/* The hardware's exp and reciprocal, whose few units of error vanish in the rounding to 16 bits. */
+TILEMLP_INLINE float tm_exp(float x) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.44269504F));
   return power;
 }
 
 TILEMLP_INLINE float tm_recip(float x) {
-  if (LAYER_FP32) return 1.0F / x;
   float inverse;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
   return inverse;
 }
+#endif
 
 /* Unlike fminf and fmaxf, these pass a NaN on, so that a loss scaler sees it. */
 TILEMLP_INLINE float tm_min(float a, float b) {
@@ -46,7 +60,7 @@ TILEMLP_INLINE float tm_softplus(float x) {
 }
 
 TILEMLP_INLINE float tm_log(float x) {
-  return logf(x);
+  return __nv_logf(x);
 }
 TILEMLP_INLINE float tm_erf(float x) {
   return erff(x);

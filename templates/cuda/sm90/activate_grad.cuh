@@ -53,7 +53,10 @@ template <bool kKept> struct ActivateGrad {
   Work<1> work;
 
   struct Epilogue {
-    static constexpr int kSlices = Factor::kPatches, kUnroll = kSlices, kCopyGroups = kSlices;
+    static constexpr int kSlices = Factor::kPatches, kUnroll = kSlices;
+#if LAYER_BIAS
+    static constexpr int kCopyGroups = kSlices; /* that it commits during an item */
+#endif
     static_assert(kSlices % Fetched::kAhead == 0);
     const tilemlp_pointwise &out;
     Factor factor{};
@@ -101,7 +104,7 @@ inline const char *fused_activate_grad(const tilemlp_queue *queue, const tilemlp
                                        const tilemlp_product *backproject,
                                        const tilemlp_pointwise *pointwise) {
   if (!project) return launch_over_units<ActivateGrad<true>>(queue, backproject, pointwise);
-  STEP(launch_over_units<Backproject>(queue, backproject, pointwise));
+  TRY(launch_over_units<Backproject>(queue, backproject, pointwise));
   return launch_over_units<ActivateGrad<false>>(queue, project, pointwise);
 }
 

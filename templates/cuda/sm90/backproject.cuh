@@ -8,14 +8,18 @@ namespace {
 struct Backprojection {
   static constexpr int kUnits = kItemCols, kPatches = 2 * kUnits / kPatchCols;
 
-  /* dA sums over hidden, so the down weight is K-major where it is stored as [units, hidden]. */
-  static constexpr bool kWeightKMajor = LAYER_IN_OUT != LAYER_TIE_DOWN;
+  /* Whether hidden, which dA sums over, is the down weight's contiguous direction. */
+#if LAYER_IN_OUT != LAYER_TIE_DOWN
+  static constexpr bool kWeightKMajor = true;
+#else
+  static constexpr bool kWeightKMajor = false;
+#endif
 
   struct Operands {
     CUtensorMap dy, weight;
 
     const char *fill(const tilemlp_queue *queue, const tilemlp_product *backproject) {
-      STEP(map_operand(queue, backproject->left[0], &dy));
+      TRY(map_operand(queue, backproject->left[0], &dy));
       return map_operand(queue, backproject->right[0], &weight);
     }
   };

@@ -97,11 +97,6 @@ DEVICE void write_fragment(uint32_t scratch, uint4 fragment) {
   ptx::store_matrices(scratch + swap_offset(lane / 8, lane % 8), fragment);
 }
 
-DEVICE uint4 read_fragment(uint32_t scratch) {
-  const int lane = ptx::lane();
-  return ptx::load_matrices(scratch + swap_offset(lane / 8, lane % 8));
-}
-
 DEVICE uint4 read_swapped(uint32_t scratch) {
   const int lane = ptx::lane();
   return ptx::load_shared(scratch + swap_offset(lane % 4, lane / 4));

@@ -152,9 +152,20 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_kernel(const __grid_consta
   if constexpr (kHasWgmma) run_block(job);
 }
 
-template <class Job> const char *allow_shared_memory() {
+template <class Job> const char *load_job() {
+  TRY(load(hopper_kernel<Job>));
   return why_failed(cudaFuncSetAttribute(
       hopper_kernel<Job>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+}
+
+/* The kernels' counters, at the start of the staging. Two kernels may be at work at once. */
+constexpr int kTicketCounters = 2;
+
+/* Starts a call. Each kernel leaves its counter at zero again. */
+inline const char *begin_on_hopper(const tilemlp_queue *queue) {
+  state_of(queue).fused_launches = 0;
+  return why_failed(cudaMemsetAsync(queue->staging, 0, kTicketCounters * sizeof(uint32_t),
+                                    static_cast<cudaStream_t>(queue->stream)));
 }
 
 template <class Job> const char *launch_job(const tilemlp_queue *queue, Job &job) {

@@ -1,12 +1,13 @@
 /* The main loop that all fused kernels share.
  *
- * A block computes 128 rows by up to 256 columns, 128 bytes deep per step. One producer warp fills
- * a ring of stages by TMA; two consumer warpgroups take 64 rows each and multiply. Two blocks form
- * a cluster, and each loads half of the operand that they have in common for both. */
+ * An item is the 128 rows by up to 256 columns of a result that a block computes at a time. Its sum
+ * is taken in steps, each 128 bytes deep, and a stage is the shared memory for one step's operands.
+ * One producer warp fills a ring of stages by TMA; two consumer warpgroups take 64 rows each and
+ * multiply. Two blocks form a cluster, and each loads half of their common operand for both. */
 #pragma once
 
-#include "cuda/sm90/ptx.cuh"
 #include "cuda/common/launch.cuh"
+#include "cuda/sm90/wgmma.cuh"
 
 namespace {
 
@@ -14,23 +15,17 @@ constexpr int kClusterSize = 2;
 constexpr int kItemRows = 128, kItemCols = 256;
 constexpr int kConsumerWarps = 8, kWarpRows = kItemRows / kConsumerWarps;
 
-/* Every load is one box. In 16 bits that is 64 x 64 elements under the 128-byte swizzle, whichever
- * way it lies. In FP8 it is 64 x 128 codes, as eight bands that already lie as wgmma wants them. */
-constexpr int kBox = 64, kBoxBytes = kBox * kBox * 2;
-constexpr int kStepDepth = LAYER_FP8 ? 2 * kBox : kBox, kStepParts = 4;
-constexpr int kWordsPerBandCode = TILEMLP_FP8_BAND / 4;
+constexpr int kStepDepth = Format::kStepDepth, kStepParts = 4;
 constexpr int kLeftBoxes = kItemRows / kBox;
 constexpr int kStages = 4, kStageBytes = (kLeftBoxes + (kItemCols / kBox)) * kBoxBytes;
 
 /* Offsets in shared memory. */
 constexpr int kWarpScratchBytes = 4096;
 constexpr int kScratchOffset = kStages * kStageBytes;
-constexpr int kBiasOffset = kScratchOffset + (kConsumerWarps * kWarpScratchBytes);
-
-/* An item's biases, or in FP8 its columns' scales. Twice: this item's and the next one's. */
-constexpr int kBiasBytes = kItemCols * (LAYER_FP8 ? 4 : 2);
-constexpr int kRowScalesOffset = kBiasOffset + (2 * kBiasBytes);
-constexpr int kMailOffset = kRowScalesOffset + (LAYER_FP8 ? 4 * kItemRows : 0);
+constexpr int kColValuesOffset = kScratchOffset + (kConsumerWarps * kWarpScratchBytes);
+constexpr int kColValuesBytes = kItemCols * Format::kBytesPerCol; /* for each of two items */
+constexpr int kRowValuesOffset = kColValuesOffset + (2 * kColValuesBytes);
+constexpr int kMailOffset = kRowValuesOffset + (kItemRows * Format::kBytesPerRow);
 constexpr int kMailBarrierOffset = kMailOffset + 16;
 constexpr int kFullOffset = kMailBarrierOffset + 8;
 constexpr int kEmptyOffset = kFullOffset + (8 * kStages);
@@ -43,33 +38,20 @@ DEVICE uint32_t shared_base() {
 
 /* ---- Host ---- */
 
-/* TMA sees a band of FP8 as one row, and in words, since a box may be only 256 elements wide. */
 inline const char *map_operand(const tilemlp_queue *queue, const tilemlp_matrix &m,
                                CUtensorMap *map) {
-  const cuuint64_t inner = m.transposed ? m.rows : m.cols;
-  const cuuint64_t outer = m.transposed ? m.cols : m.rows;
-#if LAYER_FP8
-  const cuuint64_t depth = ceil_div<cuuint64_t>(inner, TILEMLP_FP8_GRAIN) * TILEMLP_FP8_GRAIN;
-  const cuuint64_t extents[] = {depth * kWordsPerBandCode,
-                                ceil_div<cuuint64_t>(outer, TILEMLP_FP8_BAND)};
-  const cuuint64_t stride = m.stride * TILEMLP_FP8_BAND;
-  const cuuint32_t box[] = {kStepDepth * kWordsPerBandCode, kBox / TILEMLP_FP8_BAND};
-#else
-  const cuuint64_t extents[] = {inner, outer};
-  const cuuint64_t stride = m.stride * sizeof(Element);
-  const cuuint32_t box[] = {kBox, kBox};
-#endif
+  const TensorLayout layout = m.transposed ? Format::layout(m.rows, m.cols, m.stride)
+                                           : Format::layout(m.cols, m.rows, m.stride);
   const cuuint32_t dense[] = {1, 1};
   const CUresult result = state_of(queue).encode_tensor_map(
-      map, LAYER_FP8 ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, m.data,
-      extents, &stride, box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE,
-      LAYER_FP8 ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
-      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      map, layout.type, 2, m.data, layout.extents, &layout.stride_bytes, layout.box, dense,
+      CU_TENSOR_MAP_INTERLEAVE_NONE, layout.swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? nullptr : "the driver refused a tensor map";
 }
 
 /* A loop that is longer than the ring keeps a cluster's warps within one item of each other, which
- * the mailbox and the bias rely on. TMA reads zeros past an operand's end. */
+ * the mailbox and column values rely on. TMA reads zeros past an operand's end. */
 __host__ DEVICE constexpr int padded_steps(int steps) {
   return steps > kStages ? steps : kStages + 1;
 }
@@ -129,8 +111,8 @@ struct Producer {
       if (nth * (panel.common ? kClusterSize : 1) >= panel.boxes) break;
       if (panel.boxes % kClusterSize != 0 && i >= panel.boxes) break;
       const int across = panel.start + (i * kBox);
-      const int inner = LAYER_FP8 ? k * kWordsPerBandCode : (panel.k_major ? k : across);
-      const int outer = LAYER_FP8 ? across / TILEMLP_FP8_BAND : (panel.k_major ? across : k);
+      const int inner = Format::inner(panel.k_major, k, across);
+      const int outer = Format::outer(panel.k_major, k, across);
       if (panel.common) {
         ptx::tma_multicast(to + (i * kBoxBytes), panel.map, inner, outer, ring.full());
       } else {
@@ -148,13 +130,11 @@ DEVICE int uniform(uint32_t value) {
 }
 
 /* wgmma's name for one part of a step of some boxes. Groups of eight box rows are always 1024 bytes
- * apart. An operand that is not K-major also has to say how far apart its boxes are, and one in FP8
- * how far apart its pieces are. */
+ * apart. */
 template <bool kKMajor> DEVICE uint64_t describe(uint32_t boxes, int part) {
-  constexpr uint32_t kSwizzle128 = 1U << 30;
-  constexpr uint32_t kHigh = (LAYER_FP8 ? 0 : kSwizzle128) | (1024 >> 4);
-  constexpr uint32_t kApart = LAYER_FP8 ? 128 : (kKMajor ? 16 : kBoxBytes);
-  constexpr uint32_t kPartBytes = LAYER_FP8 ? 256 : (kKMajor ? 32 : 2048);
+  constexpr uint32_t kHigh = Format::kSwizzle | (1024 >> 4);
+  constexpr uint32_t kApart = Format::leading_bytes(kKMajor);
+  constexpr uint32_t kPartBytes = Format::part_bytes(kKMajor);
   const uint32_t low =
       ((boxes & 0x3ffff) >> 4) + ((kApart >> 4) << 16) + (part * (kPartBytes >> 4));
   return (uint64_t{kHigh} << 32) | low;

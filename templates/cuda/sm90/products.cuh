@@ -31,7 +31,7 @@ struct Products {
   /* wgmma's shape and transposes are immediates, so each kind of product has its own loops. */
   template <class Body> DEVICE void with_kind(const Item &item, Body body) const {
     const Operands &from = operands[item.product];
-    if constexpr (LAYER_FP8) {
+    if constexpr (Format::kAlwaysKMajor) {
       if (kHiddenCols != kItemCols && work.tilings[item.product].item_cols == kHiddenCols) {
         body(Kind<true, true, kHiddenCols>{});
       } else {
@@ -104,8 +104,8 @@ struct Products {
   const char *fill(const tilemlp_queue *queue, int index, const tilemlp_product &product) {
     Operands &from = operands[index];
     for (int i = 0; i < product.terms; i++) {
-      STEP(map_operand(queue, product.left[i], &from.left[i]));
-      STEP(map_operand(queue, product.right[i], &from.right[i]));
+      TRY(map_operand(queue, product.left[i], &from.left[i]));
+      TRY(map_operand(queue, product.right[i], &from.right[i]));
     }
     const auto needed = static_cast<int>(ceil_div<int64_t>(product.left[0].cols, kStepDepth));
     from.term_steps = ceil_div(padded_steps(needed * product.terms), product.terms);
@@ -113,14 +113,22 @@ struct Products {
     from.left_k_major = !product.left[0].transposed;
     from.right_k_major = product.right[0].transposed;
 
-    /* Items are paired side by side only where that wastes fewer of them. */
+    /* A ticket's items go side by side only where that wastes fewer of them. */
     const tilemlp_matrix &out = product.sum.out;
     const int cols = out.cols == LAYER_HIDDEN ? kHiddenCols : kItemCols;
-    const Tiling stacked = Tiling::of(out.rows, out.cols, cols);
+    const Tiling upright = Tiling::of(out.rows, out.cols, cols);
     const Tiling abreast = Tiling::of(out.rows, out.cols, cols, true);
-    work.tilings[index] = abreast.tickets() < 0.95 * stacked.tickets() ? abreast : stacked;
-    destinations[index] = {product.sum, static_cast<const Element *>(product.bias), cols,
-                           product.left[0].scales, product.right[0].scales};
+    work.tilings[index] = abreast.tickets() < 0.95 * upright.tickets() ? abreast : upright;
+    Destination &to = destinations[index];
+    to.sum = product.sum;
+    to.item_cols = cols;
+#if LAYER_BIAS
+    to.bias = static_cast<const Element *>(product.bias);
+#endif
+#if LAYER_FP8
+    to.row_scales = product.left[0].scales;
+    to.col_scales = product.right[0].scales;
+#endif
     return nullptr;
   }
 };
@@ -133,7 +141,7 @@ inline const char *multiply_on_hopper(const tilemlp_queue *queue, const tilemlp_
   for (int i = 0; i < count; i++) {
     int ahead = 0;
     for (int j = 0; j < count; j++) ahead += depth(j) > depth(i) || (depth(j) == depth(i) && j < i);
-    STEP(job.fill(queue, ahead, products[i]));
+    TRY(job.fill(queue, ahead, products[i]));
   }
   return launch_job(queue, job);
 }

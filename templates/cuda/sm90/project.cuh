@@ -12,27 +12,37 @@ namespace {
 struct Projection {
   static constexpr int kUnits = kItemCols / kSides, kPatches = 2 * kUnits / kPatchCols;
   static constexpr int kColsEach = kItemCols / LAYER_PROJECTIONS;
-  static constexpr bool kWeightKMajor = !LAYER_IN_OUT;
+#if LAYER_IN_OUT
+  static constexpr bool kWeightKMajor = false;
+#else
+  static constexpr bool kWeightKMajor = true;
+#endif
 
   struct Operands {
     CUtensorMap x, weights[LAYER_PROJECTIONS];
+#if LAYER_BIAS
     const Element *biases[LAYER_PROJECTIONS];
     int cols; /* of each projection */
+#endif
 
     const char *fill(const tilemlp_queue *queue, const tilemlp_product *project) {
       for (int i = 0; i < LAYER_PROJECTIONS; i++) {
-        STEP(map_operand(queue, project[i].right[0], &weights[i]));
+        TRY(map_operand(queue, project[i].right[0], &weights[i]));
+#if LAYER_BIAS
         biases[i] = static_cast<const Element *>(project[i].bias);
+        cols = static_cast<int>(project[i].sum.out.cols);
+#endif
       }
-      cols = static_cast<int>(project->sum.out.cols);
       return map_operand(queue, project->left[0], &x);
     }
   };
 
   Held<kPatches> held[kSides];
+#if LAYER_BIAS
   uint32_t bias_offset = 0;
+#endif
 
-  static DEVICE int first_col(const Item &item) { return LAYER_PAIRED ? 2 * item.col : item.col; }
+  static DEVICE int first_col(const Item &item) { return item.col * (kColsEach / kUnits); }
 
   static DEVICE void produce(Producer &producer, const Operands &from, const Item &item) {
     const Panel x{&from.x, item.row, kLeftBoxes, true, false};
@@ -41,34 +51,39 @@ struct Projection {
     };
 #pragma unroll 1
     for (int step = 0; step < kHiddenSteps; step++) {
-      if constexpr (LAYER_PROJECTIONS == 2) {
-        producer.load_step(step, x, weight(0), weight(1));
-      } else {
-        producer.load_step(step, x, weight(0));
-      }
+#if LAYER_PROJECTIONS == 2
+      producer.load_step(step, x, weight(0), weight(1));
+#else
+      producer.load_step(step, x, weight(0));
+#endif
     }
   }
 
   /* Multiplies while `epilogue` runs, then holds the result. */
   template <class Epilogue>
-  DEVICE void consume(Consumer &consumer, const Operands &from, const Item &item,
-                      Epilogue &epilogue) {
-    if (LAYER_BIAS) fetch_bias(from, item);
+  DEVICE void consume(Consumer &consumer, [[maybe_unused]] const Operands &from,
+                      [[maybe_unused]] const Item &item, Epilogue &epilogue) {
+#if LAYER_BIAS
+    fetch_bias(from, item);
+#endif
     Accumulators<kItemCols> sums;
     consumer.multiply<true, kWeightKMajor>(sums, kHiddenSteps, epilogue);
-    if (LAYER_BIAS) {
-      ptx::wait_for_copies<Epilogue::kCopyGroups>();
-      add_bias(sums);
-    }
+#if LAYER_BIAS
+    ptx::wait_for_copies<Epilogue::kCopyGroups>();
+    add_bias(sums);
+#endif
 #pragma unroll
     for (int i = 0; i < kSides * kPatches; i++) {
       const int side = i / kPatches;
       const int patch = i % kPatches;
+#if LAYER_PAIRED
 
       /* A chunk of units is two neighbouring groups of pairs: take even groups, then odd ones. */
       held[side].fragments[patch] =
-          LAYER_PAIRED ? pack_fragment(sums, (patch / 2 * 8) + side, 2, patch % 2, pack_pair)
-                       : round_patch(sums, i);
+          pack_fragment(sums, (patch / 2 * 8) + side, 2, patch % 2, pack_pair);
+#else
+      held[side].fragments[patch] = round_patch(sums, i);
+#endif
     }
   }
 
@@ -79,6 +94,7 @@ struct Projection {
       pre.chunks[side] = to_chunk(scratch, held[side].take());
     return pre;
   }
+#if LAYER_BIAS
 
   /* The bias goes in before the rounding, or a value near a kink could change sides. It travels to
    * shared memory during the main loop. Every warp copies all of it to the one place, so that none
@@ -86,9 +102,9 @@ struct Projection {
   DEVICE void fetch_bias(const Operands &from, const Item &item) {
     const int within = ptx::lane() * kChunk;
     const int col = first_col(item) + (within % kColsEach);
-    bias_offset ^= kBiasBytes;
+    bias_offset ^= kColValuesBytes;
     if (col < from.cols) {
-      ptx::copy_16_bytes_async(shared_base() + kBiasOffset + bias_offset + (2 * within),
+      ptx::copy_16_bytes_async(shared_base() + kColValuesOffset + bias_offset + (2 * within),
                                from.biases[within / kColsEach] + col);
     }
     ptx::commit_copies();
@@ -96,7 +112,7 @@ struct Projection {
 
   DEVICE void add_bias(Accumulators<kItemCols> &sums) const {
     __syncwarp();
-    const uint32_t mine = shared_base() + kBiasOffset + bias_offset + (ptx::lane() % 4 * 4);
+    const uint32_t mine = shared_base() + kColValuesOffset + bias_offset + (ptx::lane() % 4 * 4);
 #pragma unroll
     for (int group = 0; group < kItemCols / 8; group++) {
       const uint32_t pair = ptx::load_shared_word(mine + (16 * group));
@@ -104,6 +120,7 @@ struct Projection {
       for (int i = 0; i < 4; i++) sums[(4 * group) + i] += unpack_pair(pair, i % 2);
     }
   }
+#endif
 };
 
 /* G and U reach memory only if they are kept. Otherwise the activation, which does not care where
@@ -112,7 +129,12 @@ struct StoreActivation {
   static DEVICE void store(Projection &factor, uint32_t scratch, const tilemlp_pointwise &out,
                            const Place &here, bool inside) {
     Chunk value;
-    if (LAYER_PAIRED || out.pre[0].data) {
+#if LAYER_PAIRED
+    const bool needs_chunks = true; /* to bring each unit's gate and up together */
+#else
+    const bool needs_chunks = out.pre[0].data;
+#endif
+    if (needs_chunks) {
       const Pre pre = factor.take(scratch);
       if (inside && out.pre[0].data) pre.store(out.pre, here.row, here.col);
       value = activate(pre);

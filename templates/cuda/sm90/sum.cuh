@@ -2,7 +2,7 @@
  *
  * An item must wait for its epilogue with more than 16 bits, or every tile would round the sum.
  * So registers hold the top half of each fp32 value and the warp's scratch its next byte: 16
- * significant bits, as many as a bf16 gradient and its carry have. */
+ * significant bits, as many as the top half of fp32 and a carry have. */
 #pragma once
 
 #include "cuda/sm90/epilogue.cuh"
@@ -11,9 +11,13 @@ namespace {
 
 struct Destination {
   tilemlp_sum sum;
+#if LAYER_BIAS
   const Element *bias; /* only Y has one, and it is scaled as the output is */
+#endif
   int item_cols;
-  const float *row_scales, *col_scales; /* FP8 only */
+#if LAYER_FP8
+  const float *row_scales, *col_scales;
+#endif
 };
 
 /* One thread's chunks of an item in a Destination, worked out once so that slices stay short. */
@@ -23,12 +27,18 @@ struct Cursor {
     kAdd = 1U << 17,
     kReadCarry = 1U << 18,
     kWriteCarry = 1U << 19,
-    kBias = 1U << 20
+#if LAYER_BIAS
+    kBias = 1U << 20,
+#endif
   };
 
   uint32_t bits = 0; /* those above, and bit i if patch i is inside the result */
   char *out = nullptr;
+#if LAYER_BIAS
   char *aside = nullptr; /* the carry or the bias; no sum has both */
+#else
+  char *aside = nullptr; /* the carry */
+#endif
 
   /* Bytes from an upper patch to the lower one. */
   uint32_t out_down = 0, carry_down = 0;
@@ -41,10 +51,15 @@ struct Cursor {
     const uint32_t by_row = (rows_left > 0 ? 0x5555 : 0) | (rows_left > kPatchRows ? 0xaaaa : 0);
     const uint32_t by_col = (1U << (2 * ceil_div(cols_left, kPatchCols))) - 1;
     const int64_t size = sum.fp32 ? sizeof(float) : sizeof(Element);
-    const uint32_t flags = (sum.fp32 ? kFp32 : 0) | (sum.add ? kAdd : 0) | (to.bias ? kBias : 0) |
+    const uint32_t flags = (sum.fp32 ? kFp32 : 0) | (sum.add ? kAdd : 0) |
+#if LAYER_BIAS
+                           (to.bias ? kBias : 0) |
+#endif
                            (sum.read_carry ? kReadCarry : 0) | (sum.write_carry ? kWriteCarry : 0);
     void *aside = sum.carry + (first.row * sum.carry_stride) + first.col;
-    if (LAYER_BIAS && to.bias) aside = const_cast<Element *>(to.bias) + first.col;
+#if LAYER_BIAS
+    if (to.bias) aside = const_cast<Element *>(to.bias) + first.col;
+#endif
     return {(by_row & by_col) | flags,
             static_cast<char *>(sum.out.data) + (((first.row * sum.out.stride) + first.col) * size),
             static_cast<char *>(aside), static_cast<uint32_t>(kPatchRows * sum.out.stride * size),
@@ -52,16 +67,17 @@ struct Cursor {
   }
 
   DEVICE bool has(uint32_t bit) const { return bits & bit; }
-  DEVICE bool has_bias() const { return LAYER_BIAS && has(kBias); }
   DEVICE bool adds_to_16_bits() const { return (bits & (kAdd | kFp32)) == kAdd; }
 
   template <class T> DEVICE T *out_at(unsigned patch) const {
     return reinterpret_cast<T *>(out + (patch % 2 * out_down)) + (patch / 2 * kPatchCols);
   }
 
+#if LAYER_BIAS
   DEVICE const Element *bias_at(unsigned patch) const {
     return reinterpret_cast<const Element *>(aside) + (patch / 2 * kPatchCols);
   }
+#endif
 
   DEVICE uint2 *carry_at(unsigned patch) const {
     return reinterpret_cast<uint2 *>(aside + (patch % 2 * carry_down) + (patch / 2 * kPatchCols));
@@ -76,13 +92,12 @@ struct SumEpilogue {
   Held<kSlices> held{};
   Chunk next_bytes{}; /* of an upper patch and the one below it */
 
-  /* What the sum holds so far, or else its bias: on their way while the steps before a slice run.
-   */
+  /* What a slice is added to, which is on its way while the steps before the slice run. */
   Chunk start{};
   uint2 start_carry{};
 
   /* Value `which` of a word of top halves, in an upper or lower patch. Repeating its byte in the
-   * lowest place undoes the truncation's bias, on average. */
+   * lowest place makes up for the truncation, on average. */
   static DEVICE float join(uint32_t top_halves, uint32_t bytes, int lower, int which) {
     const uint32_t pick = (which ? 0x3200 : 0x1000) + (0x11 * (4 + (2 * lower) + which));
     return __uint_as_float(__byte_perm(top_halves, bytes, pick));
@@ -107,26 +122,13 @@ struct SumEpilogue {
     __syncwarp();
   }
 
-  template <int kCount>
-  DEVICE void add_held(const Consumer &consumer, float (&sums)[kCount]) const {
-#pragma unroll
-    for (int patch = 0; patch < kCount / 8; patch += 2) {
-      const auto bytes =
-          bit_cast<Chunk>(read_fragment(consumer.scratch() + (patch / 2 * kPatchBytes)));
-#pragma unroll
-      for (int i = 0; i < 16; i++) {
-        const int lower = i / 2 % 2;
-        const auto top_halves = bit_cast<Chunk>(held.fragments[patch + lower]);
-        sums[(8 * patch) + i] += join(top_halves.words[i / 4], bytes.words[i / 4], lower, i % 2);
-      }
-    }
-  }
-
   DEVICE void prepare_slice(int slice) {
     start = Chunk{};
     start_carry = make_uint2(0, 0);
     if (!to.has(1U << slice)) return;
-    if (to.has_bias()) start = load_chunk(to.bias_at(slice));
+#if LAYER_BIAS
+    if (to.has(Cursor::kBias)) start = load_chunk(to.bias_at(slice));
+#endif
     if (to.adds_to_16_bits()) start = load_chunk(to.out_at<Element>(slice));
     if (to.has(Cursor::kReadCarry)) start_carry = *to.carry_at(slice);
   }
@@ -161,7 +163,7 @@ struct SumEpilogue {
       for (int i = 0; i < kChunk; i++) {
         const uint32_t word = i < 4 ? start_carry.x : start_carry.y;
         const auto carry = static_cast<int8_t>(word >> (i % 4 * 8));
-        values[i] += tilemlp_carry_join(start[i], carry, LAYER_DTYPE);
+        values[i] += tilemlp_carry_join(start[i], carry);
       }
     }
     Chunk rounded;
@@ -171,7 +173,7 @@ struct SumEpilogue {
     if (!to.has(Cursor::kWriteCarry)) return;
 
     const auto one = [&](int i) {
-      return static_cast<uint8_t>(tilemlp_carry_split(values[i], rounded[i], LAYER_DTYPE));
+      return static_cast<uint8_t>(tilemlp_carry_split(values[i], rounded[i]));
     };
     const auto four = [&](int i) {
       return __byte_perm(__byte_perm(one(i), one(i + 1), 0x40),
@@ -191,7 +193,9 @@ struct SumEpilogue {
 #pragma unroll
     for (int i = 0; i < kChunk; i++) {
       values[i] = join(top_halves.words[i / 2], next_bytes.words[i / 2], lower, i % 2);
-      if (to.has_bias()) values[i] += float{LAYER_OUTPUT_SCALE} * start[i];
+#if LAYER_BIAS
+      if (to.has(Cursor::kBias)) values[i] += float{LAYER_OUTPUT_SCALE} * start[i];
+#endif
     }
     if (to.has(Cursor::kFp32)) {
       store_fp32(slice, values);

@@ -15,7 +15,10 @@ template <class Multiplied, class Store> struct MultiplyAndStore {
   Work<1> work;
 
   struct Epilogue {
-    static constexpr int kSlices = Factor::kPatches, kUnroll = kSlices, kCopyGroups = 0;
+    static constexpr int kSlices = Factor::kPatches, kUnroll = kSlices;
+#if LAYER_BIAS
+    static constexpr int kCopyGroups = 0; /* that it commits during an item */
+#endif
     const tilemlp_pointwise &out;
     Factor factor{};
     Corner corner{};
@@ -47,7 +50,7 @@ template <class Job>
 const char *launch_over_units(const tilemlp_queue *queue, const tilemlp_product *products,
                               const tilemlp_pointwise *pointwise) {
   Job job{};
-  STEP(job.operands.fill(queue, products));
+  TRY(job.operands.fill(queue, products));
   job.out = *pointwise;
   job.work.tilings[0] = Tiling::of(pointwise->rows, pointwise->units, Job::Factor::kUnits);
   return launch_job(queue, job);

@@ -18,7 +18,8 @@ struct SliceScales {
     kTokenPreGradCast,
     kVectors
   };
-  static constexpr int kVectorBytes = kGrain * sizeof(float), kBiasOffset = kVectors * kVectorBytes;
+  static constexpr int kVectorBytes = kAlignment * sizeof(float),
+                       kBiasOffset = kVectors * kVectorBytes;
   static constexpr int kBytes = 2 * kBiasOffset;
 
   /* Where they come from; null where they are not needed. */
@@ -32,7 +33,7 @@ struct SliceScales {
       Sources from{};
       for (int side = 0; side < kSides; side++) {
         const int projection = LAYER_PAIRED ? 0 : side;
-        const int first = LAYER_PAIRED ? side * kGrain : 0;
+        const int first = LAYER_PAIRED ? side * kAlignment : 0;
         from.vectors[kProject + side] = units.project[projection] + first;
         if (backward) from.vectors[kPreGradCast + side] = units.pre_grad_cast[projection] + first;
         if (LAYER_BIAS)
@@ -70,7 +71,7 @@ struct SliceScales {
             __uint_as_float(ptx::load_shared_word(from + (4 * distance)))};
   }
 
-  DEVICE float2 of_tokens(int vector) const { return two_apart(vector, ptx::lane() / 4, kBand); }
+  DEVICE float2 of_tokens(int vector) const { return two_apart(vector, ptx::lane() / 4, kSlab); }
 
   DEVICE float2 of_columns(int vector, int group) const {
     return ptx::load_shared_floats(address + (vector * kVectorBytes) + (32 * group) +
@@ -176,7 +177,7 @@ struct Codes {
         float gate_grad;
         activation_grad(in.of(0, token, unit), in.of(1, token, unit), grad.values[token][unit],
                         &value.values[token][unit], &gate_grad, &out.of(1, token, unit));
-        if (kTwoSided) out.of(0, token, unit) = gate_grad;
+        if (kSides == 2) out.of(0, token, unit) = gate_grad;
       }
       codes.value[half] = encode_value(value, half, scales);
 #pragma unroll
@@ -193,7 +194,7 @@ struct Codes {
   /* Tokens in the padding are summed over too, so they must be zero whatever the activation. */
   DEVICE void store(const tilemlp_pointwise &out, int token, int unit, bool backward) const {
     const int left = static_cast<int>(out.rows) - token - (ptx::lane() / 4);
-    const uint32_t real = (left > 0 ? 0x00ff00ffU : 0) | (left > kBand ? 0xff00ff00U : 0);
+    const uint32_t real = (left > 0 ? 0x00ff00ffU : 0) | (left > kSlab ? 0xff00ff00U : 0);
     store_pieces(out.value, out.turned_value, token, unit, value[0] & real, value[1] & real);
 #pragma unroll
     for (int side = 0; side < (backward ? kSides : 0); side++) {
@@ -204,7 +205,7 @@ struct Codes {
   }
 
   static DEVICE int first_column(int unit, int side) {
-    return LAYER_PAIRED ? (2 * unit) + (side * kGrain) : unit;
+    return LAYER_PAIRED ? (2 * unit) + (side * kAlignment) : unit;
   }
 };
 

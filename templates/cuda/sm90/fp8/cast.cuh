@@ -4,31 +4,40 @@
  * second time from cache. */
 #pragma once
 
+#include "cuda/common/sums.cuh"
 #include "cuda/sm90/fp8/scales.cuh"
-#include "cuda/common/pointwise.cuh"
 
 namespace {
 
-constexpr int kCastThreads = 512, kCastWarps = kCastThreads / 32;
+constexpr int kCastThreads = 512, kCastWarps = kCastThreads / 32, kCastCluster = 8;
 
-/* How a team shares out some rows of a copy. A thread takes one grain of its rows at a time.
+/* How a team shares out some rows of a copy. A thread takes one span of 16 columns at a time.
  *
- * Where the source lies as the copy does, a block takes one band. Where it is transposed, a team
+ * Where the source lies as the copy does, a block takes one slab. Where it is transposed, a team
  * needs 64 rows to read whole cache lines, so it is a cluster of blocks to keep the card full. */
-template <bool kTransposed> struct Team {
-  static constexpr int kBlocks = kTransposed ? 8 : 1, kRows = kTransposed ? 64 : kBand;
+template <bool kTransposed, int kBlocks> struct Team {
+  static constexpr int kRows = kTransposed ? 64 : kSlab;
   static constexpr int kRowsEach = kTransposed ? 2 : 1;
   static constexpr int kLanesEach = 32 * kRowsEach / kRows; /* neighbours that share their rows */
-  static constexpr int kGrainsAtOnce = kBlocks * kCastWarps * kLanesEach;
+  static constexpr int kSpansAtOnce = kBlocks * kCastWarps * kLanesEach;
 
   using PerRow = float[kRowsEach];
 
   static DEVICE int own_row() {
     return static_cast<int>(threadIdx.x % 32 / kLanesEach * kRowsEach);
   }
-  static DEVICE int row() { return static_cast<int>(blockIdx.x / kBlocks * kRows) + own_row(); }
 
-  static DEVICE int first_grain() {
+  /* Calls `body` with this thread's first row, for each share of `rows` that falls to its team. */
+  template <class Body> static DEVICE void for_my_rows(int64_t rows, Body body) {
+    const int padded = ceil_div(static_cast<int>(rows), kAlignment) * kAlignment;
+    const auto stride = static_cast<int>(gridDim.x / kBlocks * kRows);
+#pragma unroll 1
+    for (auto top = static_cast<int>(blockIdx.x / kBlocks * kRows); top < padded; top += stride) {
+      body(top + own_row());
+    }
+  }
+
+  static DEVICE int first_span() {
     const unsigned warp = (blockIdx.x % kBlocks * kCastWarps) + (threadIdx.x / 32);
     return static_cast<int>((warp * kLanesEach) + (threadIdx.x % kLanesEach));
   }
@@ -70,31 +79,35 @@ template <bool kTransposed> struct Team {
     cudaLaunchAttribute cluster{};
     cluster.id = cudaLaunchAttributeClusterDimension;
     cluster.val.clusterDim = {kBlocks, 1, 1};
-    const int64_t teams = ceil_div<int64_t>(ceil_div<int64_t>(rows, kGrain) * kGrain, kRows);
-    cudaLaunchConfig_t config = launch_config(queue, teams * kBlocks, kCastThreads);
+    const int64_t teams =
+        ceil_div<int64_t>(ceil_div<int64_t>(rows, kAlignment) * kAlignment, kRows);
+    const int64_t blocks = blocks_allowed(queue, teams * kBlocks) / kBlocks * kBlocks;
+    cudaLaunchConfig_t config = launch_config(queue, blocks, kCastThreads);
     config.attrs = &cluster;
     config.numAttrs = kBlocks > 1;
     return launch(config, kernel, args...);
   }
 };
 
-/* One grain of a thread's rows, and of the fold. Only tokens can end within a grain or a band. */
-template <bool kTransposed> struct Grain {
-  uint32_t pairs[Team<kTransposed>::kRowsEach * kGrain / 2];
-  float folds[kGrain];
+/* One span of a thread's rows, and of the depth scale. Only tokens can end within a span or a slab.
+ */
+template <bool kTransposed> struct Span {
+  uint32_t pairs[Team<kTransposed, 1>::kRowsEach * kAlignment / 2];
+  float depth_scales[kAlignment];
 
-  DEVICE Grain(const tilemlp_matrix &from, const float *fold, int row, int col) {
+  DEVICE Span(const tilemlp_matrix &from, const float *depth_scale, int row, int col) {
 #pragma unroll
-    for (int i = 0; i < kGrain; i += 4) {
-      const float4 four = fold ? __ldg(reinterpret_cast<const float4 *>(fold + col + i))
-                               : make_float4(1.0F, 1.0F, 1.0F, 1.0F);
-      memcpy(folds + i, &four, sizeof four);
+    for (int i = 0; i < kAlignment; i += 4) {
+      const float4 four = depth_scale
+                              ? __ldg(reinterpret_cast<const float4 *>(depth_scale + col + i))
+                              : make_float4(1.0F, 1.0F, 1.0F, 1.0F);
+      memcpy(depth_scales + i, &four, sizeof four);
     }
     if constexpr (kTransposed) {
       const auto *first = reinterpret_cast<const uint32_t *>(at(from, col, row));
       const int left = static_cast<int>(from.cols) - col;
 #pragma unroll
-      for (int i = 0; i < kGrain; i++) {
+      for (int i = 0; i < kAlignment; i++) {
         pairs[i] = i < left ? __ldg(first) : 0;
         first += from.stride / 2;
       }
@@ -109,7 +122,8 @@ template <bool kTransposed> struct Grain {
   }
 
   DEVICE float of(int row, int i) const {
-    return folds[i] * (kTransposed ? unpack_pair(pairs[i], row) : unpack_pair(pairs[i / 2], i % 2));
+    return depth_scales[i] *
+           (kTransposed ? unpack_pair(pairs[i], row) : unpack_pair(pairs[i / 2], i % 2));
   }
 
   DEVICE uint4 encode(int row, float cast, float &squares) const {
@@ -120,7 +134,7 @@ template <bool kTransposed> struct Grain {
     };
     Chunk codes;
 #pragma unroll
-    for (int i = 0; i < kGrain / 2; i += 2) {
+    for (int i = 0; i < kAlignment / 2; i += 2) {
       const float four[] = {value(i), value(i + 8), value(i + 1), value(i + 9)};
       codes.words[i / 2] = ptx::to_e4m3(four[0], four[1], four[2], four[3]);
     }
@@ -128,21 +142,20 @@ template <bool kTransposed> struct Grain {
   }
 };
 
-template <bool kTransposed> DEVICE void cast_rows(const tilemlp_cast &cast) {
-  using Own = Team<kTransposed>;
-  const int row = Own::row();
+template <bool kTransposed, class Own> DEVICE void cast_rows(const tilemlp_cast &cast, int row) {
   const bool exists = !kTransposed || row < cast.from[0].rows;
-  const int grains = exists ? static_cast<int>(ceil_div<int64_t>(cast.from[0].cols, kGrain)) : 0;
+  const int spans = exists ? static_cast<int>(ceil_div<int64_t>(cast.from[0].cols, kAlignment)) : 0;
 
   typename Own::PerRow largest = {};
-  int grain = 0;
+  int span = 0;
   for (int term = 0; term < cast.terms; term++) {
 #pragma unroll(kTransposed ? 1 : 2)
-    for (grain = Own::first_grain(); grain < grains; grain += Own::kGrainsAtOnce) {
-      const Grain<kTransposed> in(cast.from[term], cast.fold[term], row, grain * kGrain);
+    for (span = Own::first_span(); span < spans; span += Own::kSpansAtOnce) {
+      const Span<kTransposed> in(cast.from[term], cast.fold[term], row, span * kAlignment);
 #pragma unroll
-      for (int i = 0; i < Own::kRowsEach * kGrain; i++) {
-        largest[i / kGrain] = tm_max(largest[i / kGrain], fabsf(in.of(i / kGrain, i % kGrain)));
+      for (int i = 0; i < Own::kRowsEach * kAlignment; i++) {
+        largest[i / kAlignment] =
+            tm_max(largest[i / kAlignment], fabsf(in.of(i / kAlignment, i % kAlignment)));
       }
     }
   }
@@ -154,68 +167,93 @@ template <bool kTransposed> DEVICE void cast_rows(const tilemlp_cast &cast) {
   for (int r = 0; r < Own::kRowsEach; r++) casts[r] = cast_for(scale_for(largest[r]));
 
   /* Backwards, since what was read last is likeliest to be cached. */
-  const int last_grain = grain - Own::kGrainsAtOnce;
+  const int last_span = span - Own::kSpansAtOnce;
   for (int term = cast.terms - 1; term >= 0; term--) {
 #pragma unroll 1
-    for (grain = last_grain; grain >= 0; grain -= Own::kGrainsAtOnce) {
-      const Grain<kTransposed> in(cast.from[term], cast.fold[term], row, grain * kGrain);
+    for (span = last_span; span >= 0; span -= Own::kSpansAtOnce) {
+      const Span<kTransposed> in(cast.from[term], cast.fold[term], row, span * kAlignment);
 #pragma unroll
       for (int r = 0; r < Own::kRowsEach; r++) {
-        *codes_at(cast.to[term], row + r, grain * kGrain) = in.encode(r, casts[r], squares[r]);
+        *codes_at(cast.to[term], row + r, span * kAlignment) = in.encode(r, casts[r], squares[r]);
       }
     }
   }
   if (cast.norms) Own::total(squares, [](float a, float b) { return a + b; });
-  if (!exists || Own::first_grain() > 0) return;
+  if (!exists || Own::first_span() > 0) return;
 #pragma unroll
   for (int r = 0; r < Own::kRowsEach; r++) {
     cast.scales[row + r] = scale_for(largest[r]);
-    if (cast.norms) cast.norms[row + r] = scale_for(largest[r]) * sqrtf(squares[r]);
+    if (cast.norms) cast.norms[row + r] = scale_for(largest[r]) * root(squares[r]);
   }
 }
 
-template <bool kTransposed>
+template <bool kTransposed, int kBlocks>
 __global__ void __launch_bounds__(kCastThreads, 2)
     cast_kernel(const __grid_constant__ tilemlp_cast cast) {
-  if constexpr (kHasWgmma) cast_rows<kTransposed>(cast);
+  using Own = Team<kTransposed, kBlocks>;
+  if constexpr (kHasWgmma) {
+    Own::for_my_rows(cast.from[0].rows, [&](int row) { cast_rows<kTransposed, Own>(cast, row); });
+  }
+}
+
+template <bool kTransposed, int kBlocks>
+const char *launch_cast(const tilemlp_queue *queue, const tilemlp_cast &cast) {
+  return Team<kTransposed, kBlocks>::over(queue, cast.from[0].rows,
+                                          cast_kernel<kTransposed, kBlocks>, cast);
 }
 
 /* The terms of a cast have one shape and lie the same way. */
 inline const char *cast_to_fp8(const tilemlp_queue *queue, const tilemlp_cast *cast) {
   /* The next fused kernel multiplies what this one writes, so it must not start early. */
   state_of(queue).fused_launches = 0;
-  const int64_t rows = cast->from[0].rows;
-  return cast->from[0].transposed ? Team<true>::over(queue, rows, cast_kernel<true>, *cast)
-                                  : Team<false>::over(queue, rows, cast_kernel<false>, *cast);
+  if (!cast->from[0].transposed) return launch_cast<false, 1>(queue, *cast);
+  if (state_of(queue).multiprocessors < kCastCluster) return launch_cast<true, 1>(queue, *cast);
+  return launch_cast<true, kCastCluster>(queue, *cast);
 }
 
-DEVICE void sum_rows(const tilemlp_sum &sum, const tilemlp_matrix &in, const float *fold,
-                     float scale) {
-  using Own = Team<false>;
-  const int row = Own::row();
+#if LAYER_BIAS
+DEVICE void sum_rows(const tilemlp_sum &sum, const tilemlp_matrix &in, const float *depth_scale,
+                     float scale, int row) {
+  using Own = Team<false, 1>;
   Own::PerRow total = {};
 #pragma unroll 2
-  for (int col = Own::first_grain() * kGrain; col < in.cols; col += Own::kGrainsAtOnce * kGrain) {
+  for (int col = Own::first_span() * kAlignment; col < in.cols;
+       col += Own::kSpansAtOnce * kAlignment) {
     const auto codes = bit_cast<Chunk>(*codes_at(in, row, col));
 #pragma unroll
-    for (int i = 0; i < kGrain / 2; i++) {
+    for (int i = 0; i < kAlignment / 2; i++) {
       const float2 two = ptx::from_e4m3(codes.words[i / 2] >> (i % 2 * 16));
-      total[0] += (two.x * fold[col + i]) + (two.y * fold[col + i + 8]);
+      total[0] += (two.x * depth_scale[col + i]) + (two.y * depth_scale[col + i + 8]);
     }
   }
   Own::total(total, [](float a, float b) { return a + b; });
-  if (Own::first_grain() == 0) add_to_sum(sum, 0, row, scale * in.scales[row] * total[0]);
+  if (Own::first_span() > 0) return;
+  total[0] *= scale * in.scales[row];
+  add_to_sum(sum, 0, row, total);
 }
 
 __global__ void __launch_bounds__(kCastThreads)
-    sum_rows_kernel(const tilemlp_sum sum, const tilemlp_matrix in, const float *fold,
+    sum_rows_kernel(const tilemlp_sum sum, const tilemlp_matrix in, const float *depth_scale,
                     float scale) {
-  if constexpr (kHasWgmma) sum_rows(sum, in, fold, scale);
+  if constexpr (kHasWgmma) {
+    Team<false, 1>::for_my_rows(in.rows,
+                                [&](int row) { sum_rows(sum, in, depth_scale, scale, row); });
+  }
 }
 
 inline const char *sum_copy_rows(const tilemlp_queue *queue, const tilemlp_sum *sum,
-                                 const tilemlp_matrix *in, const float *fold, float scale) {
-  return Team<false>::over(queue, in->rows, sum_rows_kernel, *sum, *in, fold, scale);
+                                 const tilemlp_matrix *in, const float *depth_scale, float scale) {
+  return Team<false, 1>::over(queue, in->rows, sum_rows_kernel, *sum, *in, depth_scale, scale);
+}
+#endif
+
+inline const char *load_cast_kernels() {
+#if LAYER_BIAS
+  TRY(load(sum_rows_kernel));
+#endif
+  TRY(load(cast_kernel<false, 1>));
+  TRY(load(cast_kernel<true, 1>));
+  return load(cast_kernel<true, kCastCluster>);
 }
 
 } // namespace

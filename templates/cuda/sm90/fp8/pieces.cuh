@@ -6,29 +6,29 @@
  * tokens by 16 units give whole pieces both ways round. */
 #pragma once
 
-#include "cuda/sm90/ptx.cuh"
+#include "cuda/sm90/fp8/format.cuh"
+#include "cuda/sm90/fp8/ptx.cuh"
 
 namespace {
 
-constexpr int kGrain = TILEMLP_FP8_GRAIN, kBand = TILEMLP_FP8_BAND;
-
-/* Item `index` of the piece in band `band` and grain `grain` of a matrix, where a piece has kCount
- * items. Pieces are counted in 32 bits, which keeps an address to a few instructions. */
+/* Entry `index` of the piece in slab `slab` and span `span` of a matrix, where a span is 16 columns
+ * and a piece has kCount entries. Pieces are counted in 32 bits, which keeps an address to a few
+ * instructions. */
 template <class T, int kCount>
-DEVICE T *in_piece(const tilemlp_matrix &m, uint32_t band, uint32_t grain, uint32_t index) {
-  const uint32_t piece = (band * (static_cast<uint32_t>(m.stride) / kGrain)) + grain;
+DEVICE T *in_piece(const tilemlp_matrix &m, uint32_t slab, uint32_t span, uint32_t index) {
+  const uint32_t piece = (slab * (static_cast<uint32_t>(m.stride) / kAlignment)) + span;
   return static_cast<T *>(m.data) + index + (uint64_t{piece} * kCount);
 }
 
-/* The 16 codes of one row, from a column that is a whole grain. */
+/* The 16 codes of one row, from an aligned column. */
 DEVICE uint4 *codes_at(const tilemlp_matrix &copy, uint32_t row, uint32_t col) {
-  return in_piece<uint4, kBand>(copy, row / kBand, col / kGrain, row % kBand);
+  return in_piece<uint4, kSlab>(copy, row / kSlab, col / kAlignment, row % kSlab);
 }
 
 /* A fragment is one thread's share of 16 tokens by 16 columns in bf16, two groups of 8 columns. In
  * memory the warp's fragments follow each other. */
 DEVICE uint4 *fragment_at(const tilemlp_matrix &sums, uint32_t token, uint32_t col) {
-  return in_piece<uint4, 32>(sums, token / kGrain, col / kGrain, ptx::lane());
+  return in_piece<uint4, 32>(sums, token / kAlignment, col / kAlignment, ptx::lane());
 }
 
 template <int kCount> DEVICE uint4 round_fragment(const float (&sums)[kCount], int index) {
@@ -74,17 +74,17 @@ struct Quad {
 };
 
 /* Stores the encoded quads of a warp's 16 tokens by 16 columns in whichever copies are wanted. */
-DEVICE void store_pieces(const tilemlp_matrix &by_tokens, const tilemlp_matrix &turned,
+DEVICE void store_pieces(const tilemlp_matrix &by_tokens, const tilemlp_matrix &transposed,
                          uint32_t token, uint32_t col, uint32_t left, uint32_t right) {
   const int lane = ptx::lane();
   const auto store = [&](const tilemlp_matrix &copy, uint32_t row, uint32_t depth, uint2 codes) {
-    uint32_t *upper = in_piece<uint32_t, 32>(copy, row / kBand, depth / kGrain, lane);
+    uint32_t *upper = in_piece<uint32_t, 32>(copy, row / kSlab, depth / kAlignment, lane);
     ptx::store_if(copy.data, upper, codes.x);
-    ptx::store_if(copy.data, upper + (copy.stride * kBand / sizeof *upper), codes.y);
+    ptx::store_if(copy.data, upper + (copy.stride * kSlab / sizeof *upper), codes.y);
   };
   store(by_tokens, token, col,
         {__byte_perm(left, right, 0x6240), __byte_perm(left, right, 0x7351)});
-  store(turned, col, token, {ptx::transpose(left), ptx::transpose(right)});
+  store(transposed, col, token, {ptx::transpose(left), ptx::transpose(right)});
 }
 
 } // namespace

@@ -1,11 +1,20 @@
 /* The recipe's kernels: from norms to the scales of A, dG and dU. */
 #pragma once
 
-#include "cuda/sm90/fp8/pieces.cuh"
 #include "cuda/common/launch.cuh"
+#include "cuda/sm90/fp8/pieces.cuh"
 
 TILEMLP_INLINE float bias_at(const void *biases, int64_t index) {
   return static_cast<float>(static_cast<const Element *>(biases)[index]);
+}
+
+/* Not `/` and sqrtf, which --use_fast_math would make approximate. */
+TILEMLP_INLINE float quotient(float a, float b) {
+  return __fdiv_rn(a, b);
+}
+
+TILEMLP_INLINE float root(float x) {
+  return __fsqrt_rn(x);
 }
 
 #include "fp8/recipe.h"
@@ -28,7 +37,7 @@ template <class T, class Combine> DEVICE T across_lanes(T mine, int lanes, Combi
 }
 
 DEVICE unit_size &largest_of(const tilemlp_scales &scales) {
-  static_assert(sizeof(unit_size) <= kGrain * sizeof(float));
+  static_assert(sizeof(unit_size) <= kAlignment * sizeof(float));
   return *reinterpret_cast<unit_size *>(scales.largest);
 }
 
@@ -45,31 +54,43 @@ __global__ void __launch_bounds__(kLargestThreads)
   if (threadIdx.x < 32) largest_of(units) = across_lanes(by_warp[threadIdx.x], 32, larger_unit);
 }
 
-/* A thread for each rung of each unit. Units come in whole grains, so blocks are full. */
+template <class Body> DEVICE void for_my_indices(int64_t count, Body body) {
+  const int64_t first = (int64_t{blockIdx.x} * kScaleThreads) + threadIdx.x;
+  for (int64_t i = first; i < count; i += int64_t{gridDim.x} * kScaleThreads) body(i);
+}
+
+/* A thread for each rung of each unit. The count of units is aligned, so blocks are full. */
 __global__ void scale_units_kernel(const __grid_constant__ tilemlp_scales units) {
-  static_assert(kGrain * RUNGS % kScaleThreads == 0);
-  const int64_t unit = ((int64_t{blockIdx.x} * kScaleThreads) + threadIdx.x) / RUNGS;
+  static_assert(kAlignment * RUNGS % kScaleThreads == 0);
   const auto rung = static_cast<int>(threadIdx.x % RUNGS);
-  const unit_size size = size_of_unit(&units, unit);
   const unit_size largest = largest_of(units);
-  const limits share = across_lanes(share_at_rung(rung, &size, &largest), RUNGS, larger_limits);
-  if (rung == 0) set_unit_scales(&units, unit, share);
+  for_my_indices(units.count * RUNGS, [&](int64_t index) {
+    const unit_size size = size_of_unit(&units, index / RUNGS);
+    const limits share = across_lanes(share_at_rung(rung, &size, &largest), RUNGS, larger_limits);
+    if (rung == 0) set_unit_scales(&units, index / RUNGS, share);
+  });
 }
 
 __global__ void scale_tokens_kernel(const __grid_constant__ tilemlp_scales tokens) {
-  const int64_t token = (int64_t{blockIdx.x} * kScaleThreads) + threadIdx.x;
   const unit_size largest = largest_of(tokens);
-  if (token / kGrain * kGrain < tokens.count) set_token_scales(&tokens, token, &largest);
+  for_my_indices(ceil_div<int64_t>(tokens.count, kAlignment) * kAlignment,
+                 [&](int64_t token) { set_token_scales(&tokens, token, &largest); });
+}
+
+inline const char *load_scale_kernels() {
+  TRY(load(largest_unit_kernel));
+  TRY(load(scale_units_kernel));
+  return load(scale_tokens_kernel);
 }
 
 inline const char *scale_units(const tilemlp_queue *queue, const tilemlp_scales *units) {
-  STEP(launch(launch_config(queue, 1, kLargestThreads), largest_unit_kernel, *units));
-  const dim3 grid(units->count * RUNGS / kScaleThreads);
+  TRY(launch(launch_config(queue, 1, kLargestThreads), largest_unit_kernel, *units));
+  const dim3 grid(blocks_allowed(queue, units->count * RUNGS / kScaleThreads));
   return launch(launch_config(queue, grid, kScaleThreads), scale_units_kernel, *units);
 }
 
 inline const char *scale_tokens(const tilemlp_queue *queue, const tilemlp_scales *tokens) {
-  const dim3 grid(ceil_div<int64_t>(tokens->count, kScaleThreads));
+  const dim3 grid(blocks_allowed(queue, ceil_div<int64_t>(tokens->count, kScaleThreads)));
   return launch(launch_config(queue, grid, kScaleThreads), scale_tokens_kernel, *tokens);
 }
 

@@ -1,6 +1,7 @@
 /* What a plain product does besides in FP8: it sums in runs, and scales the total. */
 #pragma once
 
+#include "cuda/sm90/fp8/ptx.cuh"
 #include "cuda/sm90/sum.cuh"
 
 namespace {
@@ -14,6 +15,28 @@ struct NoEpilogue {
   DEVICE void prepare_slice(int /*slice*/) const {}
   DEVICE void run_slice(const Consumer & /*consumer*/, int /*slice*/) const {}
 };
+
+DEVICE uint4 read_fragment(uint32_t scratch) {
+  const int lane = ptx::lane();
+  return ptx::load_matrices(scratch + swap_offset(lane / 8, lane % 8));
+}
+
+/* sums += what the epilogue holds */
+template <int kCount>
+DEVICE void add_held(const SumEpilogue &epilogue, const Consumer &consumer, float (&sums)[kCount]) {
+#pragma unroll
+  for (int patch = 0; patch < kCount / 8; patch += 2) {
+    const auto bytes =
+        bit_cast<Chunk>(read_fragment(consumer.scratch() + (patch / 2 * kPatchBytes)));
+#pragma unroll
+    for (int i = 0; i < 16; i++) {
+      const int lower = i / 2 % 2;
+      const auto top_halves = bit_cast<Chunk>(epilogue.held.fragments[patch + lower]);
+      sums[(8 * patch) + i] +=
+          SumEpilogue::join(top_halves.words[i / 4], bytes.words[i / 4], lower, i % 2);
+    }
+  }
+}
 
 /* The item before has left the epilogue by the end of the first run, so the total waits there. The
  * warpgroups end their runs at different steps, so that one of them keeps the tensor cores busy. */
@@ -29,7 +52,7 @@ DEVICE void multiply_in_runs(Consumer &consumer, float (&sums)[kCount], int step
     NoEpilogue none;
     epilogue.hold(consumer, sums);
     consumer.multiply<true, true>(sums, run, none);
-    epilogue.add_held(consumer, sums);
+    add_held(epilogue, consumer, sums);
     left -= run;
   }
 }
@@ -40,7 +63,7 @@ struct ItemScales {
   uint32_t offset = 0;
 
   static DEVICE uint32_t rows_at(const Consumer &consumer) {
-    return shared_base() + kRowScalesOffset + (consumer.warp * kWarpRows * 4);
+    return shared_base() + kRowValuesOffset + (consumer.warp * kWarpRows * 4);
   }
 
   DEVICE void fetch(const Consumer &consumer, const Destination &to, const Corner &corner) {
@@ -48,12 +71,12 @@ struct ItemScales {
     ptx::copy_16_bytes_async_if(4 * lane < kWarpRows && corner.row < to.sum.out.rows,
                                 rows_at(consumer) + (16 * lane),
                                 to.row_scales + corner.row + (4 * lane));
-    offset ^= kBiasBytes;
+    offset ^= kColValuesBytes;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       const int col = (half * kItemCols / 2) + (4 * lane);
       ptx::copy_16_bytes_async_if(corner.col + col < to.sum.out.cols,
-                                  shared_base() + kBiasOffset + offset + (4 * col),
+                                  shared_base() + kColValuesOffset + offset + (4 * col),
                                   to.col_scales + corner.col + col);
     }
     ptx::commit_copies();
@@ -66,7 +89,7 @@ struct ItemScales {
     const uint32_t row = rows_at(consumer) + (lane / 4 * 4);
     const float upper = __uint_as_float(ptx::load_shared_word(row));
     const float lower = __uint_as_float(ptx::load_shared_word(row + (4 * kPatchRows)));
-    const uint32_t mine = shared_base() + kBiasOffset + offset + (lane % 4 * 8);
+    const uint32_t mine = shared_base() + kColValuesOffset + offset + (lane % 4 * 8);
 #pragma unroll
     for (int group = 0; group < kCount / 4; group++) {
       const float2 cols = ptx::load_shared_floats(mine + (32 * group));

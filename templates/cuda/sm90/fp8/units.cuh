@@ -2,8 +2,8 @@
  * derivative, beside G and U that are recomputed or were kept. A slice is 16 units. */
 #pragma once
 
-#include "cuda/sm90/fp8/activate.cuh"
 #include "cuda/sm90/epilogue.cuh"
+#include "cuda/sm90/fp8/activate.cuh"
 
 #include <type_traits>
 
@@ -11,15 +11,14 @@ namespace {
 
 /* X or dY times `kWeights` weights side by side, which give `kEach` values per unit. */
 template <int kWeights, int kEach> struct Factor {
-  static constexpr int kUnits = kItemCols / kEach, kSlices = kUnits / kGrain;
+  static constexpr int kUnits = kItemCols / kEach, kSlices = kUnits / kAlignment;
   static constexpr int kColsPerUnit = kEach / kWeights;
 
   struct Operands {
     CUtensorMap tokens, weights[kWeights];
 
     const char *fill(const tilemlp_queue *queue, const tilemlp_product *products) {
-      for (int i = 0; i < kWeights; i++)
-        STEP(map_operand(queue, products[i].right[0], &weights[i]));
+      for (int i = 0; i < kWeights; i++) TRY(map_operand(queue, products[i].right[0], &weights[i]));
       return map_operand(queue, products->left[0], &tokens);
     }
   };
@@ -63,11 +62,11 @@ template <int kWeights, int kEach> struct Factor {
 using Projection = Factor<LAYER_PROJECTIONS, kSides>;
 using Backprojection = Factor<1, 1>;
 
-enum class Stage : uint8_t { kActivate, kBackproject, kRecomputedGrad, kKeptGrad };
+enum class Role : uint8_t { kActivate, kBackproject, kRecomputedGrad, kKeptGrad };
 
-template <Stage kStage> struct UnitsJob {
-  static constexpr bool kProjects = kStage == Stage::kActivate || kStage == Stage::kRecomputedGrad;
-  static constexpr bool kDerives = kStage == Stage::kRecomputedGrad || kStage == Stage::kKeptGrad;
+template <Role kRole> struct UnitsJob {
+  static constexpr bool kProjects = kRole == Role::kActivate || kRole == Role::kRecomputedGrad;
+  static constexpr bool kDerives = kRole == Role::kRecomputedGrad || kRole == Role::kKeptGrad;
   using Multiplied = std::conditional_t<kProjects, Projection, Backprojection>;
 
   typename Multiplied::Operands operands;
@@ -84,8 +83,8 @@ template <Stage kStage> struct UnitsJob {
   DEVICE uint4 *value_grad_at(const Place &here) const {
     const int lane = ptx::lane();
     tilemlp_matrix half = out.value_grad_halves[0];
-    if (lane >= kGrain) half.data = out.value_grad_halves[1].data;
-    return codes_at(half, here.row + (lane % kGrain), Codes::first_column(here.col, 0));
+    if (lane >= kAlignment) half.data = out.value_grad_halves[1].data;
+    return codes_at(half, here.row + (lane % kAlignment), Codes::first_column(here.col, 0));
   }
 
   /* What a slice needs from memory waits in the warp's scratch, since there are no registers left
@@ -94,7 +93,7 @@ template <Stage kStage> struct UnitsJob {
     static constexpr int kSlices = Multiplied::kSlices, kAhead = 2;
 
     /* Sixteen copies of the activation would overflow the instruction cache. */
-    static constexpr int kUnroll = kStage == Stage::kBackproject ? kSlices : 8;
+    static constexpr int kUnroll = kRole == Role::kBackproject ? kSlices : 8;
     static constexpr int kSlotBytes = kWarpScratchBytes / kAhead;
     static_assert(SliceScales::kBytes + (kSides * kPatchBytes) <= kSlotBytes);
 
@@ -103,8 +102,8 @@ template <Stage kStage> struct UnitsJob {
     Corner corner{}, next{}; /* of the held item, and of the one being multiplied */
 
     DEVICE Place place(int slice) const {
-      if (slice < kSlices) return {corner.row, corner.col + (slice * kGrain)};
-      return {next.row, next.col + ((slice - kSlices) * kGrain)};
+      if (slice < kSlices) return {corner.row, corner.col + (slice * kAlignment)};
+      return {next.row, next.col + ((slice - kSlices) * kAlignment)};
     }
 
     static DEVICE SliceScales slot(const Consumer &consumer, int slice) {
@@ -117,17 +116,17 @@ template <Stage kStage> struct UnitsJob {
 
     /* Commits a group even if it is empty, so that a slice's is always kAhead from the end. */
     DEVICE void fetch(const Consumer &consumer, int slice) const {
-      if (kStage == Stage::kBackproject) return;
+      if (kRole == Role::kBackproject) return;
       const Place there = place(slice);
       const SliceScales to = slot(consumer, slice);
       __syncwarp();
       const bool exists = there.inside(job.out.rows, job.out.units);
       to.fetch(exists, job.sources, there.row, there.col);
-      if (kStage == Stage::kRecomputedGrad) {
+      if (kRole == Role::kRecomputedGrad) {
         ptx::copy_16_bytes_async_if(exists, inbox(to, 0), job.value_grad_at(there));
       }
 #pragma unroll
-      for (int side = 0; side < (kStage == Stage::kKeptGrad ? kSides : 0); side++) {
+      for (int side = 0; side < (kRole == Role::kKeptGrad ? kSides : 0); side++) {
         ptx::copy_16_bytes_async_if(exists, inbox(to, side), job.kept_at(side, there));
       }
       ptx::commit_copies();
@@ -135,17 +134,17 @@ template <Stage kStage> struct UnitsJob {
 
     DEVICE void store(const SliceScales &scales, const Place &here, uint4 (&pre)[kSides],
                       uint4 value_grad) const {
-      if constexpr (kStage == Stage::kBackproject) {
+      if constexpr (kRole == Role::kBackproject) {
         *job.value_grad_at(here) = value_grad;
         return;
       }
       ptx::wait_for_copies<kAhead - 1>();
       __syncwarp();
-      if (kStage == Stage::kRecomputedGrad) value_grad = ptx::load_shared(inbox(scales, 0));
+      if (kRole == Role::kRecomputedGrad) value_grad = ptx::load_shared(inbox(scales, 0));
 #pragma unroll
       for (int side = 0; side < kSides; side++) {
-        if (kStage == Stage::kKeptGrad) pre[side] = ptx::load_shared(inbox(scales, side));
-        if (kStage == Stage::kActivate) {
+        if (kRole == Role::kKeptGrad) pre[side] = ptx::load_shared(inbox(scales, side));
+        if (kRole == Role::kActivate) {
           ptx::store_if(job.out.pre[0].data, job.kept_at(side, here), pre[side]);
         }
       }
@@ -181,7 +180,7 @@ template <Stage kStage> struct UnitsJob {
   static const char *launch(const tilemlp_queue *queue, const tilemlp_product *products,
                             const tilemlp_pointwise *pointwise) {
     UnitsJob job{};
-    STEP(job.operands.fill(queue, products));
+    TRY(job.operands.fill(queue, products));
     job.sources = SliceScales::Sources::of(*pointwise, kDerives);
     job.out = *pointwise;
     job.work.tilings[0] = Tiling::of(pointwise->rows, pointwise->units, Multiplied::kUnits);
@@ -189,10 +188,10 @@ template <Stage kStage> struct UnitsJob {
   }
 };
 
-using Activate = UnitsJob<Stage::kActivate>;
-using Backproject = UnitsJob<Stage::kBackproject>;
+using Activate = UnitsJob<Role::kActivate>;
+using Backproject = UnitsJob<Role::kBackproject>;
 template <bool kKept>
-using ActivateGrad = UnitsJob<kKept ? Stage::kKeptGrad : Stage::kRecomputedGrad>;
+using ActivateGrad = UnitsJob<kKept ? Role::kKeptGrad : Role::kRecomputedGrad>;
 
 inline const char *fused_activate(const tilemlp_queue *queue, const tilemlp_product *project,
                                   const tilemlp_pointwise *pointwise) {
@@ -203,7 +202,7 @@ inline const char *fused_activate_grad(const tilemlp_queue *queue, const tilemlp
                                        const tilemlp_product *backproject,
                                        const tilemlp_pointwise *pointwise) {
   if (!project) return ActivateGrad<true>::launch(queue, backproject, pointwise);
-  STEP(Backproject::launch(queue, backproject, pointwise));
+  TRY(Backproject::launch(queue, backproject, pointwise));
   return ActivateGrad<false>::launch(queue, project, pointwise);
 }
 
