@@ -8,7 +8,7 @@
 BENCH ?= --chart docs/time-against-scratch.svg
 
 # The peers are at their newest releases.
-bench_needs = command:c++=g++ python:torch=torch python:numpy=numpy python:lupa=lupa \
+bench_needs = builds:c++=g++ python:torch=torch python:numpy=numpy python:lupa=lupa \
   python:transformers=transformers python:liger_kernel=liger-kernel==0.8.7
 NEEDS_bench-run = $(bench_needs) python:matplotlib=matplotlib python:deepspeed=deepspeed==0.20.3 \
   python:quack=quack-kernels[cu13]==0.6.5
