@@ -1,0 +1,1 @@
+"""Turns pointwise PyTorch code into a formula that the compiler can read."""
