@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from tilemlp._patching.patch import patch
-from tilemlp._patching.recognise import ACTIVATIONS
 from tilemlp._policy import Size
+from tilemlp._tracing.expression import BUILT_INS
 
 
 class MLP(nn.Module):
@@ -28,8 +28,8 @@ class MLP(nn.Module):
         compute: str | None = None,
     ) -> None:
         super().__init__()
-        if activation not in ACTIVATIONS:
-            names = ", ".join(ACTIVATIONS)
+        if activation not in BUILT_INS:
+            names = ", ".join(BUILT_INS)
             raise ValueError(f"tilemlp: activation must be one of {names}, not {activation!r}")
         if min(hidden, intermediate) < 1:
             raise ValueError(f"tilemlp: sizes must be positive, not {hidden} and {intermediate}")
@@ -40,7 +40,7 @@ class MLP(nn.Module):
         patch(self, budget=budget, rows=rows, count=count, keep=keep, compute=compute)
 
     def forward(self, x: Tensor) -> Tensor:
-        activation = ACTIVATIONS[self.activation]
+        activation = BUILT_INS[self.activation]
         if self.gate_proj is None:
             return self.down_proj(activation(self.up_proj(x)))
         return self.down_proj(activation(self.gate_proj(x)) * self.up_proj(x))

@@ -6,7 +6,7 @@ import pytest
 import tilemlp
 import torch
 import transformers
-from support import DEVICE, HIDDEN, UNITS, assert_same, gradients, paths_taken, twins
+from support import DEVICE, HIDDEN, UNITS, assert_same, gradients, paths_taken, step, tokens, twins
 
 SIZES = {
     "vocab_size": 97,
@@ -26,6 +26,7 @@ FAMILIES = {
     "gemma2": LLAMA_LIKE,
     "phi3": {"intermediate_size": UNITS, "num_key_value_heads": 2},
     "phi": {"intermediate_size": UNITS},
+    "falcon": {"ffn_hidden_size": UNITS, "bias": True, "activation": "gelu_new"},
     "gpt2": {"n_inner": UNITS},  # with its dropouts on
 }
 
@@ -131,14 +132,15 @@ def test_routed_experts_are_skipped_and_a_shared_one_is_not():
 
 
 @pytest.mark.host
-def test_a_real_look_alike_takes_the_generic_path():
+def test_a_real_mlp_with_multipliers():
     from transformers.models.falcon_h1.modeling_falcon_h1 import FalconH1Config, FalconH1MLP
 
-    with torch.device("meta"):
-        assert tilemlp.patch(FalconH1MLP(FalconH1Config())).generated == [""]
-        assert tilemlp.patch(FalconH1MLP(FalconH1Config(mlp_multipliers=[0.9, 1.0]))).generic == [
-            ""
-        ]
+    sizes = {"hidden_size": HIDDEN, "intermediate_size": UNITS, "mamba_d_ssm": 1024}
+    config = FalconH1Config(**sizes, mlp_multipliers=[0.7, 0.3], mlp_bias=True)
+    model, plain, report = twins(FalconH1MLP(config), rows=4)
+    x = tokens(9)
+    assert_same(step(model, x), step(plain, x))
+    assert paths_taken(report) == {"generated"}
 
 
 @pytest.mark.host

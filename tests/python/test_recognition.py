@@ -30,12 +30,10 @@ def clamp_in_fp16(m, x):
 
 
 LOOK_ALIKES = {
-    "output multiplier": lambda: variant(lambda m, x: 1.0001 * m.down(value(m, x))),
-    "gate multiplier": lambda: variant(lambda m, x: m.down(m.act(0.9 * m.gate(x)) * m.up(x))),
-    "clamp": lambda: variant(lambda m, x: m.down(m.act(m.gate(x).clamp(max=7)) * m.up(x))),
-    "distant cap": lambda: variant(
-        lambda m, x: m.down(functional.hardtanh(value(m, x), -1e9, 1e9))
-    ),
+    "output cap": lambda: variant(lambda m, x: m.down(value(m, x)).clamp(max=1e9)),
+    "input cap": lambda: variant(lambda m, x: m.down(value(m, x.clamp(max=1e9)))),
+    "fp32 result": lambda: variant(lambda m, x: m.down(value(m, x)).float()),
+    "down twice": lambda: variant(lambda m, x: m.down(value(m, x)) * m.down(m.up(x))),
     "clamp in fp16": lambda: variant(clamp_in_fp16),
     "norm": lambda: variant(lambda m, x: m.down(m.norm(value(m, x))), norm=nn.RMSNorm(UNITS)),
     "bare norm": lambda: variant(lambda m, x: m.down(functional.rms_norm(value(m, x), [UNITS]))),
@@ -45,9 +43,64 @@ LOOK_ALIKES = {
     "residual": lambda: variant(lambda m, x: x + m.down(value(m, x))),
     "detached gate": lambda: variant(lambda m, x: m.down(m.act(m.gate(x.detach())) * m.up(x))),
     "training only": lambda: variant(lambda m, x: m.down(value(m, x)) * (1 + m.training)),
-    "other activation": lambda: variant(Gated.forward, act=nn.Mish()),
+    "other activation": lambda: variant(lambda m, x: m.down(m.gate(x).sin() * m.up(x))),
     "reads a weight": lambda: variant(lambda m, x: 2 * value(m, x) @ m.down.weight.T),
 }
+
+
+def capped(m, x):
+    return m.down(m.act(m.gate(x).clamp(max=0.5)) * (m.up(x) + 1))
+
+
+def dropped(m, x):
+    return functional.dropout(m.down(value(m, x)) / 3, 0.5, m.training)
+
+
+TRACED = {
+    "clamp": lambda: variant(capped),
+    "output multiplier": lambda: variant(lambda m, x: 1.0001 * m.down(value(m, x))),
+    "functional dropout": lambda: variant(dropped),
+    "dropout, then a multiplier": lambda: variant(
+        lambda m, x: -m.drop(m.down(value(m, x))), drop=nn.Dropout(0.5)
+    ),
+    "idle dropouts": lambda: variant(
+        lambda m, x: m.drop(m.down(functional.dropout(m.drop(value(m, x)), 0.0))),
+        drop=nn.Dropout(0),
+    ),
+    "every kind of operator": lambda: variant(
+        lambda m, x: m.down(
+            functional.mish(0.9 * m.gate(x)) * functional.leaky_relu(m.up(x), 0.1)
+            + functional.elu(m.gate(x)) / functional.softplus(m.up(x).abs(), beta=2)
+            - torch.where(m.up(x) >= 1, m.up(x) ** 2, functional.hardtanh(m.up(x), -2, 2))
+        )
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TRACED)
+def test_a_traced_formula_takes_the_generated_path(name):
+    model, plain, report = twins(TRACED[name](), rows=4)
+    assert report.generated == [""], report
+    x = 3 * tokens(2, 5)
+    x[0, 0] = 0  # padding, which puts every unit on a kink
+    for training in (True, False):
+        results = []
+        for one in (model, plain):
+            torch.manual_seed(5)
+            results.append(step(one.train(training), x))
+        assert_same(*results)
+    assert support.paths_taken(report) == {"generated"}
+
+
+def test_an_inner_dropout_leaves_the_generated_path_only_while_it_is_active():
+    block = variant(lambda m, x: m.drop(m.down(m.drop(value(m, x)))), drop=nn.Dropout(0.5))
+    model, plain, report = twins(block)
+    x = tokens(9)
+    step(model, x)
+    assert support.paths_taken(report) == {"generic"}
+    model.drop.eval(), plain.drop.eval()
+    assert_same(step(model, x), step(plain, x))
+    assert report.calls[""]["generated"] == 1
 
 
 def remember(m, x):
@@ -141,12 +194,12 @@ def test_changes_after_patch_are_followed():
     block = variant(lambda m, x: m.factor * m.down(value(m, x)), factor=1.0)
     model, plain, report = twins(block, rows=4)
     x = tokens(9)
-    for changes in ({}, {"factor": 2.0}, {"factor": 1.0}, {"act": nn.Mish()}):
+    for changes in ({}, {"factor": 2.0}, {"factor": 1.0}, {"act": nn.Softmax(-1)}):
         for name, new in changes.items():
             setattr(model, name, new)
             setattr(plain, name, new)
         assert_same(step(model, x), step(plain, x))
-    assert report.calls[""] == {"generated": 2, "generic": 2, "untiled": 0}
+    assert report.calls[""] == {"generated": 3, "generic": 1, "untiled": 0}
 
 
 def test_a_rebound_forward_is_the_one_that_counts():
@@ -155,7 +208,7 @@ def test_a_rebound_forward_is_the_one_that_counts():
     model, plain, report = twins(block)
     x = tokens(9)
     assert_same(step(model, x), step(plain, x))
-    assert report.generic == [""]
+    assert support.paths_taken(report) == {"generated"}
     tilemlp.unpatch(model)
     assert model.forward == rebound
 

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
 from tilemlp import _sharding
-from tilemlp._patching.recognise import Formula
+from tilemlp._patching import subclasses
+from tilemlp._patching.formula import Formula
 from tilemlp._paths import autograd, generated
 from tilemlp._paths.replay import Slot
 
@@ -19,7 +20,20 @@ def weight_order(layer: nn.Module) -> str | None:
     if kind.forward is nn.Linear.forward:
         return "out_in"
     is_conv1d = kind.__name__ == "Conv1D" and kind.__module__ == "transformers.pytorch_utils"
-    return "in_out" if is_conv1d else None
+    if is_conv1d:
+        return "in_out"
+    return "out_in" if subclasses.is_plain(layer) else None
+
+
+def layers(module: nn.Module, formula: Formula) -> list[Any]:
+    """The linear ones, in a bundle's order."""
+    found = []
+    for name in formula.linears:
+        layer: Any = module
+        for step in name.split("."):
+            layer = layer._modules[step]
+        found.append(layer)
+    return found
 
 
 def _is_intercepted(part: nn.Module) -> bool:
@@ -49,11 +63,12 @@ def _first_intercepted(parts: Iterable[tuple[str, nn.Module]]) -> str | None:
 
 def obstacle(module: nn.Module, formula: Formula, training: bool = False) -> str | None:
     """Why the children must really be called. `training` asks as if every dropout were on."""
-    for name in formula.linears:
-        layer = getattr(module, name)
-        if weight_order(layer) is None:
+    linears = layers(module, formula)
+    orders = [weight_order(layer) for layer in linears]
+    for name, layer, order in zip(formula.linears, linears, orders, strict=True):
+        if order is None:
             return f"{name} is a {type(layer).__module__}.{type(layer).__name__}"
-        if weight_order(layer) != weight_order(getattr(module, formula.linears[0])):
+        if order != orders[0]:
             return "its layers store their weights in different orders"
     for name in formula.inner:
         dropout = module.get_submodule(name)
@@ -68,10 +83,13 @@ def obstacle(module: nn.Module, formula: Formula, training: bool = False) -> str
 
 def params(module: nn.Module, formula: Formula) -> tuple[list[Tensor], str]:
     """In a bundle's order, and how the weights are stored."""
-    layers = [getattr(module, name) for name in formula.linears]
-    order = weight_order(layers[0])
+    linears = layers(module, formula)
+    order = weight_order(linears[0])
     assert order is not None
-    weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
+    weights, biases = [layer.weight for layer in linears], [layer.bias for layer in linears]
+    if weights[0].dim() == 3:  # gate and up, stacked on an axis of their own
+        weights[0] = weights[0].flatten(0, 1)
+        biases[0] = None if biases[0] is None else biases[0].flatten()
     return generated.with_biases(weights, biases, order), order
 
 
@@ -99,14 +117,14 @@ def without_last_product(module: nn.Module, formula: Formula) -> list[Slot]:
 
     That is so only while everything after it is known to be linear: plain LoRA, and dropout.
     """
-    layer = down = getattr(module, formula.linears[-1])
+    layer = down = layers(module, formula)[-1]
     kind = type(down)
     is_lora = (kind.__module__, kind.__name__) == ("peft.tuners.lora.layer", "Linear")
     if is_lora and not getattr(down, "lora_variant", True):
         layer = down.base_layer
     # Only the projections are known to come before it.
-    before = formula.linears[:-1]
-    after = [(n, m) for n, m in module.named_modules() if n and n.partition(".")[0] not in before]
+    before = tuple(f"{name}." for name in formula.linears[:-1])
+    after = [(n, m) for n, m in module.named_modules() if n and not f"{n}.".startswith(before)]
     if weight_order(layer) != "out_in" or _first_intercepted(after) is not None:
         return []
     if _has_global_hooks() or not generated.is_plain(layer.weight):

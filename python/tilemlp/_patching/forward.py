@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from tilemlp import _sharding
 from tilemlp._patching import children, recognise
-from tilemlp._patching.standin import linear_sizes
+from tilemlp._patching.likeness import Memo
+from tilemlp._patching.structure import linear_sizes
 from tilemlp._paths import autograd, generated, generic, replay
 from tilemlp._policy import Policy
 
@@ -50,7 +51,9 @@ def _settings(module: nn.Module) -> Iterator[tuple[nn.Module, str, object]]:
 class Forward:
     """An object rather than a closure, so that a copied or pickled model gets its own."""
 
-    def __init__(self, module: nn.Module, policy: Policy) -> None:
+    def __init__(
+        self, module: nn.Module, policy: Policy, memo: Memo[recognise.Finding] | None = None
+    ) -> None:
         self.module, self.policy = module, policy
         earlier = installed(module)
         self.rebound: Callable[..., Any] | None = earlier.rebound if earlier else None
@@ -64,7 +67,7 @@ class Forward:
         present = None if earlier else vars(module).get(_slot(module))
         if inspect.ismethod(present) and present.__self__ is module:
             self.rebound = present.__func__
-        self._examine()
+        self._examine(memo)
         if present is not None and self.rebound is None:
             self.finding = recognise.Finding(False, reason="something else replaced its forward")
 
@@ -73,8 +76,10 @@ class Forward:
         """torch.export takes every forward for a function."""
         return (self.rebound or type(self.module).forward).__code__
 
-    def _examine(self) -> None:
-        self.finding = recognise.examine(self.module, self.rebound or type(self.module).forward)
+    def _examine(self, memo: Memo[recognise.Finding] | None = None) -> None:
+        self.finding = recognise.examine(
+            self.module, self.rebound or type(self.module).forward, memo
+        )
         self.settings = list(_settings(self.module))
         self.child_count = len(self.module._modules)
 
@@ -151,11 +156,9 @@ class Forward:
         params, order = children.params(module, formula)
         if problem := generated.obstacle([x, *params], self.policy):
             return None, problem
-        activation, calls = formula.spec_activation(), self.compiled_calls
+        activation, calls = formula.activation, self.compiled_calls
         y = generated.run([x, *params], activation, formula.layout, order, self.policy, calls)
-        for name in formula.trailing:
-            y = module.get_submodule(name)(y)
-        return y, ""
+        return formula.finish(module, y), ""
 
     @torch.compiler.disable
     def _choose(self, x: Tensor) -> Tensor:

@@ -1,26 +1,18 @@
 """Finds a model's MLPs, and puts our forward on them."""
 
-import re
 import warnings
 
 from torch import Tensor, nn
 
 from tilemlp import _sharding
-from tilemlp._patching import recognise
+from tilemlp._patching import children
 from tilemlp._patching.forward import Forward, installed
 from tilemlp._patching.report import Report
-from tilemlp._patching.standin import linear_sizes
+from tilemlp._patching.search import Search
+from tilemlp._patching.structure import linear_sizes
 from tilemlp._paths import generated
 from tilemlp._paths.kernels import DTYPES
-from tilemlp._policy import Policy, Size, read_policy
-
-_NAMED_LIKE_AN_MLP = re.compile(r"mlp|feed_?forward|ffn", re.IGNORECASE)
-
-
-def _is_routed(name: str, module: nn.Module) -> bool:
-    last = name.rpartition(".")[2]
-    named = last.endswith("experts") or type(module).__name__.endswith("Experts")
-    return named and "shared" not in last
+from tilemlp._policy import Size, read_policy
 
 
 def _why_not_generated(forward: Forward) -> str | None:
@@ -36,7 +28,7 @@ def _why_not_generated(forward: Forward) -> str | None:
         if not is_shard and not generated.is_plain(param):
             return f"a weight is a {type(param).__name__}"
     if forward.policy.fp8 and (formula := forward.finding.formula):
-        down = getattr(forward.module, formula.linears[-1])
+        down = children.layers(forward.module, formula)[-1]
         return generated.fp8_size_obstacle(linear_sizes(down) or ())
     return None
 
@@ -49,36 +41,8 @@ def _enter(report: Report, name: str, forward: Forward) -> None:
         report._notes[name] = problem
     elif formula:
         gating = {"ungated": "ungated", "separate": "gated"}.get(formula.layout)
-        words = [formula.activation, gating or f"gated ({formula.layout})"]
+        words = [formula.title, gating or f"gated ({formula.layout})"]
         report._notes[name] = ", ".join(words + ["FP8"] * forward.policy.fp8)
-
-
-def _visit(
-    report: Report, name: str, module: nn.Module, policy: Policy, seen: set[nn.Module]
-) -> None:
-    if module in seen:
-        return
-    seen.add(module)
-    if _is_routed(name, module):
-        report.skipped[name] = "routed experts are not supported"
-        return
-    if next(recognise.formulas(module), None):
-        forward = Forward(module, policy)
-        if forward.finding.token_wise:
-            _enter(report, name, forward)
-            return
-        if not type(module).__name__.endswith("Attention"):  # whose sizes may fit by chance
-            report.skipped[name] = forward.finding.reason
-    if earlier := installed(module):  # what it found no longer holds
-        earlier.remove()
-
-    entries = len(report._forwards) + len(report.skipped)
-    is_new = [child not in seen for child in module.children()]
-    for child_name, child in module.named_children():
-        _visit(report, f"{name}.{child_name}" if name else child_name, child, policy, seen)
-    found_nothing = all(is_new) and entries == len(report._forwards) + len(report.skipped)
-    if found_nothing and _NAMED_LIKE_AN_MLP.search(type(module).__name__):
-        report.skipped.setdefault(name, recognise.NOT_AN_MLP)
 
 
 def _require_generated(report: Report) -> None:
@@ -114,7 +78,10 @@ def patch(
     """
     require_module(model)
     report, policy = Report(), read_policy(budget, rows, count, keep, compute)
-    _visit(report, "", model, policy, set())
+    search = Search(model, policy)
+    report.skipped = search.skipped
+    for name, forward in search.forwards.items():
+        _enter(report, name, forward)
     if policy.fp8:
         _require_generated(report)
     for forward in report._forwards.values():

@@ -13,47 +13,39 @@ import torch
 from torch import Tensor, nn
 
 from tilemlp import _sharding
+from tilemlp._patching.structure import is_stacked, linear_sizes
+from tilemlp._tracing.probes import noise
 
 _MAX_OTHER_ELEMENTS = 1 << 22
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
-_REBOUND = ("forward", "_old_forward", "_compiled_call_impl")  # these would call the original
 _FSDP_PACKAGE = "torch.distributed.fsdp"
+_READS = "_tilemlp_reads"
 
-
-def linear_sizes(module: nn.Module | None) -> tuple[int, int] | None:
-    """(in, out) of anything that stands for a linear layer. Hugging Face's Conv1D has nx and nf."""
-    for names in (("in_features", "out_features"), ("nx", "nf")):
-        first, second = (getattr(module, name, None) for name in names)
-        if isinstance(first, int) and isinstance(second, int) and min(first, second) > 0:
-            # Some MLPs state their sizes under the same names.
-            children = module.children() if module is not None else ()
-            is_chain = sum(linear_sizes(child) is not None for child in children) > 1
-            return None if is_chain else (first, second)
-    return None
-
-
-def noise(*shape: int) -> Tensor:
-    """Not from `randn`, whose type and device DeepSpeed overrides while it builds a model."""
-    return torch.normal(0.0, 1.0, shape, dtype=torch.float64)
+# Hooks and the like, and whatever would call the original.
+_LEFT_OUT = frozenset(
+    {*vars(nn.Module()), "forward", "_old_forward", "_compiled_call_impl", _sharding.FLAT_PARAMETER}
+)
 
 
 class Linear(nn.Module):
     """Every input reaches some output, and every output depends on some input."""
 
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, stacked: bool) -> None:
         super().__init__()
         self.in_features, self.out_features = inputs, outputs
+        self.out_shape = (2, outputs // 2) if stacked else (outputs,)
         depth = -(-inputs // outputs)
         self.sources = torch.randperm(depth * outputs) % inputs
         self.factors = noise(depth, outputs) / depth**0.5
-        # Only for a forward that looks at them; one that computes with them matches no formula.
-        self.weight, self.bias = noise(inputs).expand(outputs, inputs), noise(outputs)
+        # Only for a forward that looks at them; one that computes with them has no formula.
+        self.weight = noise(inputs).expand(*self.out_shape, inputs)
+        self.bias = noise(*self.out_shape)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.in_features:
             raise ValueError(f"a layer of {self.in_features} inputs was given {x.shape[-1]}")
         picked = x.gather(-1, self.sources.expand(*x.shape[:-1], -1))
-        return (picked.unflatten(-1, self.factors.shape) * self.factors.to(x.dtype)).sum(-2)
+        y = (picked.unflatten(-1, self.factors.shape) * self.factors.to(x.dtype)).sum(-2)
+        return y.unflatten(-1, self.out_shape)
 
 
 class Dropout(nn.Module):
@@ -63,12 +55,45 @@ class Dropout(nn.Module):
         super().__init__()
         self.p, self.marks = p, False
 
-    @staticmethod
-    def mark(x: Tensor) -> Tensor:
-        return x * torch.linspace(2, 3, x.shape[-1], dtype=x.dtype)
-
     def forward(self, x: Tensor) -> Tensor:
-        return self.mark(x) if self.marks else x
+        return x * torch.linspace(2, 3, x.shape[-1], dtype=x.dtype) if self.marks else x
+
+
+def is_dropout(module: nn.Module) -> bool:
+    return type(module).forward is nn.Dropout.forward
+
+
+def kind_of(module: nn.Module) -> type[nn.Module]:
+    """Its class, without the one that FSDP2 mixes in."""
+    return next(k for k in type(module).__mro__ if not k.__module__.startswith(_FSDP_PACKAGE))
+
+
+def attributes(module: nn.Module) -> dict[str, Any]:
+    """All that it holds, apart from its children."""
+    held = {**vars(module), **dict(module._parameters.items()), **module._buffers}
+    return {name: value for name, value in held.items() if name not in _LEFT_OUT}
+
+
+@functools.cache
+def _noting_reads(kind: type[nn.Module]) -> type[nn.Module]:
+    def read(self: nn.Module, name: str) -> Any:
+        object.__getattribute__(self, _READS).add(name)
+        return kind.__getattribute__(self, name)
+
+    return type(kind.__name__, (kind,), {"__getattribute__": read, "__module__": kind.__module__})
+
+
+def shell(module: nn.Module, kind: type[nn.Module]) -> nn.Module:
+    """A `kind` with the module's attributes, but without its tensors, children and hooks."""
+    copy: nn.Module = object.__new__(kind)
+    state = object.__getattribute__(copy, "__dict__")
+    state.update(vars(nn.Module()), **{_READS: set()})
+    for name, value in attributes(module).items():
+        if inspect.ismethod(value) and value.__self__ is module:
+            state[name] = value.__func__.__get__(copy)
+        elif not isinstance(value, Tensor):
+            state[name] = type(value)(value) if type(value) in (list, dict) else value
+    return copy
 
 
 def _like(tensor: Tensor) -> Tensor:
@@ -83,33 +108,29 @@ def _like(tensor: Tensor) -> Tensor:
 class StandIn:
     def __init__(self, module: nn.Module, forward: Callable[..., Tensor]) -> None:
         self.other_tensors: list[str] = []
+        self.reads: dict[str, set[str]] = {}  # for each part, the attributes that forward has read
         self.root = self._copy(module, "")
         self.forward = functools.partial(forward, self.root)
 
-    def _copy(self, module: nn.Module, prefix: str) -> nn.Module:
-        """Without hooks, and without the class that FSDP2 mixes in."""
-        kind = next(k for k in type(module).__mro__ if not k.__module__.startswith(_FSDP_PACKAGE))
-        copy: nn.Module = object.__new__(kind)
-        vars(copy).update(vars(nn.Module()))
-        tensors: dict[str, Any] = {**dict(module._parameters.items()), **module._buffers}
-        for name, value in (vars(module) | tensors).items():
-            if name in _MODULE_INTERNALS or name in _REBOUND or name == _sharding.FLAT_PARAMETER:
-                continue
+    def _copy(self, module: nn.Module, path: str) -> nn.Module:
+        kind, prefix = kind_of(module), path and f"{path}."
+        is_torchs = kind.__module__.startswith("torch.")  # which hold little, and resist subclasses
+        copy = shell(module, kind if is_torchs else _noting_reads(kind))
+        self.reads[path] = set(attributes(module)) if is_torchs else vars(copy)[_READS]
+        for name, value in attributes(module).items():
             if isinstance(value, Tensor):
                 self.other_tensors.append(prefix + name)
-                value = _like(value)
-            elif inspect.ismethod(value) and value.__self__ is module:
-                value = value.__func__.__get__(copy)
-            vars(copy)[name] = type(value)(value) if type(value) in (list, dict) else value
+                vars(copy)[name] = _like(value)
         for name, child in module._modules.items():
             if child is None:
                 copy._modules[name] = None
             elif sizes := linear_sizes(child):
-                copy._modules[name] = Linear(*sizes)
-            elif type(child) is nn.Dropout:
+                copy._modules[name] = Linear(*sizes, is_stacked(child))
+            elif is_dropout(child):
                 copy._modules[name] = Dropout(child.p)
+                self.reads[prefix + name] = {"p"}
             else:
-                copy._modules[name] = self._copy(child, f"{prefix}{name}.")
+                copy._modules[name] = self._copy(child, prefix + name)
         return copy
 
     def set_training(self, training: bool) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal
 
 import torch
@@ -53,6 +52,11 @@ def input_names(layout: str) -> tuple[str, ...]:
     return ("up",) if layout == "ungated" else ("gate", "up")
 
 
+def input_groups(layout: str) -> list[list[Expression]]:
+    """What each input tensor stands for."""
+    return {"ungated": [[UP]], "separate": [[GATE], [UP]]}.get(layout, [[GATE, UP]])
+
+
 def _probes(layout: str, units: int) -> list[Tensor]:
     """Every size of gate beside every size of up."""
     scales = probes.scales(units)
@@ -84,34 +88,28 @@ def from_expression(expression: Expression, layout: str) -> Activation:
     return traced
 
 
-def in_every_type(trace: Callable[[torch.dtype], Sequence[Expression]]) -> Sequence[Expression]:
-    """The formulas that `trace` finds, if the type of the inputs makes no difference to them."""
-    found = {dtype: trace(dtype) for dtype in tracer.TYPES}
-    texts = {dtype: [one.as_lua() for one in formulas] for dtype, formulas in found.items()}
-    for dtype, text in texts.items():
-        if text != texts[torch.float64]:
-            raise Untraceable(f"it computes something else in {dtype} than in torch.float64")
-    return found[torch.float64]
+def require_alike(formulas: Sequence[Sequence[Expression | None]]) -> None:
+    """Of what was traced in each of `tracer.TYPES`."""
+    texts = [[one and one.as_lua() for one in found] for found in formulas]
+    for dtype, text in zip(tracer.TYPES, texts, strict=True):
+        if text != texts[0]:
+            raise Untraceable(f"it computes something else in {dtype} than in {tracer.TYPES[0]}")
 
 
-def in_some_layout(attempt: Callable[[str], Activation], layouts: Sequence[str]) -> Activation:
-    problems = []
-    for layout in layouts:
-        try:
-            return attempt(layout)
-        except Untraceable as problem:
-            problems.append(problem)
-    raise problems[0]
-
-
-def _trace(
-    fn: Callable[..., Tensor], units: int, layout: str, dtype: torch.dtype
-) -> list[Expression]:
-    tokens = tracer.tokens_for(units)
-    groups = {"ungated": [[UP]], "separate": [[GATE], [UP]]}.get(layout, [[GATE, UP]])
+def _trace(fn: Callable[..., Tensor], units: int, layout: str, dtype: torch.dtype) -> Expression:
+    tokens, groups = tracer.tokens_for(units), input_groups(layout)
     with Tracer(tokens, layout) as tracing:
         result = fn(*(tracing.tensor(one, (tokens, len(one) * units), dtype) for one in groups))
-    return [tracing.formula(result)]
+    return tracing.formula(result)
+
+
+def _trace_and_confirm(fn: Callable[..., Tensor], units: int, layout: str) -> Activation:
+    traced = [_trace(fn, units, layout, dtype) for dtype in tracer.TYPES]
+    require_alike([[one] for one in traced])
+    activation = from_expression(traced[0], layout)
+    if not probes.agree(fn, activation.evaluate, _probes(layout, units)):
+        raise Untraceable(probes.DISAGREES)
+    return activation
 
 
 def trace_activation(
@@ -122,18 +120,13 @@ def trace_activation(
     `fn` takes `[tokens, units]` tensors on the CPU: "one" for an ungated layer, or the "pair" of
     gate and up. Or it takes both "packed" in one `[tokens, 2 * units]`, stacked or interleaved.
     """
-
-    def attempt(layout: str) -> Activation:
-        (expression,) = in_every_type(partial(_trace, fn, units, layout))
-        activation = from_expression(expression, layout)
-        if not probes.agree(fn, activation.evaluate, _probes(layout, units)):
-            raise Untraceable(probes.DISAGREES)
-        return activation
-
+    problems = []
     with probes.laboratory():
-        try:
-            return in_some_layout(attempt, _LAYOUTS[takes])
-        except Untraceable:
-            raise
-        except Exception as error:  # a stranger's code may raise anything
-            raise Untraceable(f"it did not run on the CPU ({probes.describe(error)})") from error
+        for layout in _LAYOUTS[takes]:
+            try:
+                return _trace_and_confirm(fn, units, layout)
+            except Untraceable as problem:
+                problems.append(str(problem))
+            except Exception as error:  # a stranger's code may raise anything
+                problems.append(f"it did not run on the CPU ({probes.describe(error)})")
+    raise Untraceable(problems[0])

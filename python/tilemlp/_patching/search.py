@@ -1,0 +1,102 @@
+"""Walks a model: which of its modules get our forward, and why the others that might do not."""
+
+import itertools
+
+from torch import nn
+
+from tilemlp._patching import recognise, structure
+from tilemlp._patching.forward import Forward, installed
+from tilemlp._patching.likeness import Memo
+from tilemlp._policy import Policy
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict)  # which have no forward
+
+
+def _is_routed(name: str, module: nn.Module) -> bool:
+    last = name.rpartition(".")[2]
+    named = last.endswith("experts") or type(module).__name__.endswith("Experts")
+    return named and "shared" not in last
+
+
+def _is_attention(module: nn.Module) -> bool:
+    """Its sizes may fit an MLP's by chance."""
+    return type(module).__name__.endswith(("Attention", "Attn"))
+
+
+def _join(name: str, child: str) -> str:
+    return f"{name}.{child}" if name and child else name or child
+
+
+class Search:
+    """Nothing is installed yet: `forwards` holds what would be, and `skipped` the reasons."""
+
+    def __init__(self, model: nn.Module, policy: Policy) -> None:
+        self.forwards: dict[str, Forward] = {}
+        self.skipped: dict[str, str] = {}
+        self._policy = policy
+        self._memo: Memo[recognise.Finding] = Memo()
+        self._visited: dict[nn.Module, bool] = {}
+        self._visit("", model)
+
+    def _visit(self, name: str, module: nn.Module) -> bool:
+        """Whether it, or something in it, is in `forwards` or `skipped`."""
+        if module not in self._visited:
+            self._visited[module] = False
+            self._visited[module] = self._place(name, module)
+        return self._visited[module]
+
+    def _place(self, name: str, module: nn.Module) -> bool:
+        """An MLP's linear layers may lie deeper than its children, but only if no MLP does."""
+        if _is_routed(name, module):
+            return self._skip(name, "routed experts are not supported")
+        shapes = structure.direct(module)
+        forward = self._examine(module) if shapes else None
+        if forward and forward.finding.token_wise:
+            return self._take(name, forward)
+
+        found = [
+            self._visit(_join(name, child_name), child)
+            for child_name, child in module.named_children()
+            if structure.linear_sizes(child) is None
+        ]
+        is_named = structure.is_named_like_an_mlp(module)
+        if not any(found) and not shapes and structure.nested(module):
+            forward = self._examine(module)
+            if forward and forward.finding.token_wise and (is_named or forward.finding.formula):
+                return self._take(name, forward)
+        if earlier := installed(module):  # what it found no longer holds
+            earlier.remove()
+
+        if any(found) or _is_attention(module) or isinstance(module, _CONTAINERS):
+            return any(found)
+        is_alone = len(structure.all_linears(module)) <= 3
+        if is_named or (is_alone and shapes and shapes[0].units > shapes[0].hidden):
+            return self._skip(name, forward.finding.reason if forward else recognise.NOT_AN_MLP)
+        return self._skip_loose_mlp(name, module)
+
+    def _examine(self, module: nn.Module) -> Forward | None:
+        if isinstance(module, _CONTAINERS):
+            return None
+        return Forward(module, self._policy, self._memo)
+
+    def _take(self, name: str, forward: Forward) -> bool:
+        self.forwards[name] = forward
+        return True
+
+    def _skip(self, name: str, reason: str) -> bool:
+        self.skipped[name] = reason
+        return True
+
+    def _skip_loose_mlp(self, name: str, module: nn.Module) -> bool:
+        """Looks for a layer that widens and a next that narrows again, as in BERT and OPT."""
+        layers = structure.all_linears(module).items()
+        for (up, (hidden, units)), (down, sizes) in itertools.pairwise(layers):
+            owner = up.rpartition(".")[0]
+            widens = sizes == (units, hidden) and units > hidden
+            if widens and not _is_attention(module.get_submodule(owner)):
+                return self._skip(
+                    _join(name, owner),
+                    f"the MLP is not a module of its own: {type(module).__name__} calls {up} and "
+                    f"{down} among other things; wrap those calls in tilemlp.tiled",
+                )
+        return False
