@@ -3,14 +3,13 @@
 local locale = {}
 
 --- `action`, made to run in the C locale and then to put back the caller's.
----@generic F: function
----@param action F
----@return F
+---@param action any a function with up to two results
+---@return function
 function locale.neutral(action)
   return function(...)
     local before = os.setlocale()
     os.setlocale("C")
-    local ok, result, problem = pcall(action --[[@as function]], ...)
+    local ok, result, problem = pcall(action, ...)
     os.setlocale(before)
     if not ok then
       error(result, 0)

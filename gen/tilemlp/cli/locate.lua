@@ -59,7 +59,7 @@ local function config_in(folder)
   for i = 1, math.min(#others, 8) do
     lines[i + 1] = (i == 1 and "Did you mean " or "          or ") .. others[i] .. "?"
   end
-  return system.fail(table.concat(lines, "\n"))
+  return system.expect(nil, table.concat(lines, "\n")) --[[@as string]]
 end
 
 ---@param name string

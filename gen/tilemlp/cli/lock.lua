@@ -22,7 +22,7 @@ return function(path, action)
     system.fail(problem .. "\nChoose a folder that you can write to, with -o.")
   end
   local holder = system.start({ "sh", "-c", HOLD, path .. "/.tilemlp.lock" })
-  holder:read(1)
+  local _ = holder:read(1) -- the first byte comes once the lock is ours
   system.finally(action, function()
     holder:close()
   end)

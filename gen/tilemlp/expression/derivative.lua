@@ -108,7 +108,7 @@ local function careful_rule(g, node, d)
     return g:select(g:node("ge", inner, g:constant(9)), g:constant(0), rules.tanh(g, node, d))
   elseif node.op == "exp" and inner.op == "mul" and inner[1].value and inner[2].op == "log" then
     -- A power. Below 1 its slope is infinite at zero, which is taken as a kink of slope 0.
-    local power, log = inner[1].value, inner[2]
+    local power, log = assert(inner[1].value), inner[2]
     local slope = g:scale(power, g:apply("exp", g:scale(power - 1, log)))
     return g:mul(power < 1 and unless_zero(g, log[1], slope) or slope, d(log[1]))
   end

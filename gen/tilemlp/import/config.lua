@@ -39,7 +39,7 @@ function Config:find(keys)
   for _, key in ipairs(type(keys) == "table" and keys or { keys or nil }) do
     self.asked[key] = true
     if self.values[key] ~= nil then
-      return key
+      return key --[[@as string]]
     end
   end
 end
