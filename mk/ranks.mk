@@ -7,6 +7,7 @@ ranks_bench = $(MAKE) -s -C bench/ranks -j$(JOBS)
 needs_mpi = builds:open-mpi=libopenmpi-dev
 
 NEEDS_test += $(needs_mpi)
+NEEDS_test-gen += $(needs_mpi) command:git=git
 NEEDS_test-gpu += $(needs_mpi)
 NEEDS_lint += $(needs_mpi)
 NEEDS_test-ranks = $(NEEDS_test-sanitize) $(needs_mpi)

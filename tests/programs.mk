@@ -45,7 +45,9 @@ CUDA_ARCH := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>
   | sed -n '1{s/\.//; s/^90$$/90a/; /^[0-9]/p}')
 endif
 bundle_options := NVCCFLAGS="$(nvcc_flags_$(FLAVOR))" CUDA_ARCH="$(CUDA_ARCH)"
-includes := -isystem $(CUDA_HOME)/include
+includes := -DTILEMLP_CUDA -isystem $(CUDA_HOME)/include
+watched := cudaFuncGetAttributes cudaLaunchKernelExC cublasSetWorkspace_v2 cublasGemmEx_64
+libraries += $(watched:%=-Wl,--wrap=%)
 libraries += -L$(CUDA_HOME)/lib64 -Wl,-rpath,$(CUDA_HOME)/lib64 -lcublas -lcudart -lstdc++
 endif
 

@@ -103,6 +103,52 @@ describe("two vendored bundles", function()
   end)
 end)
 
+describe("a trainer's floating-point flags", function()
+  local PRINTER = [[
+#include "mlp.h"
+
+#include <stdio.h>
+
+enum { TOKENS = 9, SIZE = 16 * 24 };
+
+/* Writes the bytes of y and dx, from inputs that no flag can round. */
+int main(void) {
+  static float inputs[SIZE + 4], outputs[2][TOKENS * 16];
+  static char workspace[1 << 20];
+  for (int i = 0; i < SIZE + 4; i++) inputs[i] = (float)(i * 7919 % 1021 - 510) / 1024;
+  tilemlp_config config = mlp_config(0);
+  tilemlp_context *context;
+  tilemlp_plan *plan;
+  tilemlp_plan_options options = TILEMLP_INIT(tilemlp_plan_options);
+  options.tokens = TOKENS;
+  options.dx = TILEMLP_FP32;
+  tilemlp_args args = TILEMLP_INIT(tilemlp_args);
+  args.x = inputs, args.dy = inputs + 1, args.y = outputs[0], args.dx = outputs[1];
+  args.weights[TILEMLP_GATE] = inputs + 2;
+  args.weights[TILEMLP_UP] = inputs + 3;
+  args.weights[TILEMLP_DOWN] = inputs + 4;
+  args.workspace = workspace, args.workspace_bytes = sizeof workspace;
+  return mlp_create(&config, &context).code || tilemlp_plan_create(context, &options, &plan).code ||
+         tilemlp_forward(plan, &args).code || tilemlp_backward(plan, &args).code ||
+         !fwrite(outputs, sizeof outputs, 1, stdout);
+}
+]]
+
+  it("change no bit of a result on the CPU", function()
+    local scratch = support.scratch()
+    finally(function()
+      scratch:remove()
+    end)
+    scratch:write("mlp.lua", support.spec('dtype = "fp32", activation = "gelu"'))
+    scratch:write("printer.c", PRINTER)
+    scratch:succeeds("tilemlp generate mlp.lua -o b --target cpu --no-check")
+    local build = "cc %s -Ib -Ib/runtime printer.c b/*.c b/runtime/*.c -lopenblas -pthread -lm"
+    scratch:succeeds(build:format("-std=c11") .. " && ./a.out > exact")
+    local fast = "-O2 -fopenmp-simd -march=native -ffast-math -fassociative-math -freciprocal-math"
+    scratch:succeeds(build:format(fast) .. " && ./a.out > fast && cmp exact fast")
+  end)
+end)
+
 describe("an installation", function()
   local scratch
   before_each(function()

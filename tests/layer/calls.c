@@ -8,6 +8,10 @@
 
 #include <string.h>
 
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
 /* Otherwise every other test could pass on the library alone. */
 static void has_the_fused_path_where_it_should(void **state) {
   (void)state;
@@ -91,6 +95,33 @@ static void repeats_bit_for_bit(void **state) {
     trial_close(&first);
     trial_close(&other);
   }
+}
+
+/* Linking a trainer with -ffast-math sets these two bits as it starts. */
+static void flush_to_zero_changes_nothing(void **state) {
+  (void)state;
+#ifdef __x86_64__
+  if (tested_layer()->dtype == TILEMLP_FP16) skip_because("fp16 holds no subnormal float");
+  if (!is_small_layer()) skip_because("subnormal numbers are slow, and left to the small layers");
+  problem p = problem_draw(tested_layer(), 3, 0, 12);
+  scale_input(&p, SLOT_Y, 0, slot_count(&p, SLOT_Y), p.layer->fp8 ? 1e-35 : 1e-38);
+  scenario s = fp32_scenario(&p);
+  trial plain = trial_step(&p, s);
+
+  const unsigned usual = _mm_getcsr(), flushing = 0x8040;
+  _mm_setcsr(usual | flushing);
+  s.fresh_context = true;
+  trial flushed = trial_step(&p, s);
+  const unsigned afterwards = _mm_getcsr();
+  _mm_setcsr(usual);
+  assert_int_equal(afterwards & flushing, flushing);
+  expect_same_results(&flushed, &plain);
+  trial_close(&flushed);
+  trial_close(&plain);
+  problem_free(&p);
+#else
+  skip_because("the test sets flush-to-zero only on x86-64");
+#endif
 }
 
 static void unaligned_pointers(void **state) {
@@ -223,6 +254,7 @@ int test_calls(void) {
       TEST(describes_itself),
       TEST(two_forwards_then_both_backwards_on_one_workspace),
       TEST(repeats_bit_for_bit),
+      TEST(flush_to_zero_changes_nothing),
       TEST(unaligned_pointers),
       TEST(x_may_be_dy),
       TEST(partial_results_of_a_slice),

@@ -11,12 +11,11 @@ static const struct {
   const char *name;
   int (*run)(void);
 } suites[] = {
-    {"tiles", test_tiles},       {"gradients", test_gradients},
-    {"calls", test_calls},       {"keep", test_keep},
-    {"budgets", test_budgets},   {"refusals", test_refusals},
-    {"golden", test_golden},     {"fp8", test_fp8},
-    {"extremes", test_extremes}, {"casts", test_casts},
-    {"huge", test_huge},
+    {"cuda", test_cuda}, /* first, to see kernels load */
+    {"depths", test_depths},     {"tiles", test_tiles},   {"gradients", test_gradients},
+    {"calls", test_calls},       {"keep", test_keep},     {"budgets", test_budgets},
+    {"refusals", test_refusals}, {"golden", test_golden}, {"fp8", test_fp8},
+    {"extremes", test_extremes}, {"casts", test_casts},   {"huge", test_huge},
 };
 enum { SUITE_COUNT = sizeof suites / sizeof *suites };
 

@@ -2,6 +2,8 @@
 #ifndef TESTS_SUITES_H
 #define TESTS_SUITES_H
 
+int test_cuda(void);
+int test_depths(void);
 int test_tiles(void);
 int test_gradients(void);
 int test_calls(void);
