@@ -44,7 +44,7 @@ ifeq ($(FLAVOR)$(CUDA_ARCH),gpu)
 CUDA_ARCH := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
   | sed -n '1{s/\.//; s/^90$$/90a/; /^[0-9]/p}')
 endif
-bundle_options := NVCCFLAGS="$(nvcc_flags_$(FLAVOR))" CUDA_ARCH="$(CUDA_ARCH)"
+bundle_options := NVCCFLAGS="$(nvcc_flags_$(FLAVOR))" CUDA_ARCH="$(CUDA_ARCH)" NVCC_THREADS=1
 includes := -DTILEMLP_CUDA -isystem $(CUDA_HOME)/include
 watched := cudaFuncGetAttributes cudaLaunchKernelExC cublasSetWorkspace_v2 cublasGemmEx_64
 libraries += $(watched:%=-Wl,--wrap=%)

@@ -89,9 +89,8 @@ describe("the release " .. RELEASE, function()
 
     it("from a list of sources", function()
       local layer = "vendored/byte_mlp_program.c vendored/byte_mlp_cpu.c "
-      scratch:succeeds(
-        COMPILE .. layer .. "vendored/runtime/*.c vendored/runtime/ranks/*.c" .. LINK
-      )
+      local runtime = "vendored/runtime/*.c $(find vendored/runtime/ranks -name '*.c')"
+      scratch:succeeds(COMPILE .. layer .. runtime .. LINK)
       trains("./trainer")
     end)
   end)

@@ -113,9 +113,9 @@ enum { TOKENS = 9, SIZE = 16 * 24 };
 
 /* Writes the bytes of y and dx, from inputs that no flag can round. */
 int main(void) {
-  static float inputs[SIZE + 4], outputs[2][TOKENS * 16];
+  static float inputs[5][SIZE], outputs[2][TOKENS * 16];
   static char workspace[1 << 20];
-  for (int i = 0; i < SIZE + 4; i++) inputs[i] = (float)(i * 7919 % 1021 - 510) / 1024;
+  for (int i = 0; i < 5 * SIZE; i++) inputs[i / SIZE][i % SIZE] = (i * 7919 % 1021 - 510) / 1024.0F;
   tilemlp_config config = mlp_config(0);
   tilemlp_context *context;
   tilemlp_plan *plan;
@@ -123,10 +123,10 @@ int main(void) {
   options.tokens = TOKENS;
   options.dx = TILEMLP_FP32;
   tilemlp_args args = TILEMLP_INIT(tilemlp_args);
-  args.x = inputs, args.dy = inputs + 1, args.y = outputs[0], args.dx = outputs[1];
-  args.weights[TILEMLP_GATE] = inputs + 2;
-  args.weights[TILEMLP_UP] = inputs + 3;
-  args.weights[TILEMLP_DOWN] = inputs + 4;
+  args.x = inputs[0], args.dy = inputs[1], args.y = outputs[0], args.dx = outputs[1];
+  args.weights[TILEMLP_GATE] = inputs[2];
+  args.weights[TILEMLP_UP] = inputs[3];
+  args.weights[TILEMLP_DOWN] = inputs[4];
   args.workspace = workspace, args.workspace_bytes = sizeof workspace;
   return mlp_create(&config, &context).code || tilemlp_plan_create(context, &options, &plan).code ||
          tilemlp_forward(plan, &args).code || tilemlp_backward(plan, &args).code ||

@@ -39,10 +39,11 @@ static void run_with_tokens(const problem *p, int64_t tokens, tilemlp_dtype grad
 static void sums_over_tokens_keep_their_tails(void **state) {
   (void)state;
   if (tested_layer()->fp8) skip_because("an FP8 layer has no library path");
-  if (!is_small_layer()) skip_because("the sweep over depths is left to the small layers");
+  if (tested_layer()->hidden > 2048) skip_because("the sweep over depths is left to narrow layers");
+  const int64_t units = tested_layer()->intermediate;
   const int64_t depths[] = {1024, 3072, 4096, 8192, 16384};
   const int64_t tails[] = {1, 8, 33, 63};
-  const int64_t widths[] = {8, tested_layer()->intermediate};
+  const int64_t widths[] = {8, units < 1024 ? units : 1024};
   const int points = device_is_gpu() ? 5 * 4 : 1;
   for (int width = 0; width < 2; ++width) {
     problem p = problem_draw(tested_layer(), LAST_TOKENS, widths[width], 41);

@@ -39,6 +39,7 @@ ifeq ($(target),cuda)
 CUDA_ARCH ?= $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
   | sed -n '1{s/\.//; s/^90$$/90a/; /^[0-9]/p}')
 export CUDA_ARCH
+export NVCC_THREADS = 1
 export NCCL_DEBUG ?= WARN
 includes += -DTILEMLP_CUDA -isystem $(CUDA_HOME)/include $(NCCL_CFLAGS)
 libraries := -L$(CUDA_HOME)/lib64 -Wl,-rpath,$(CUDA_HOME)/lib64 $(NCCL_LIBS) -lcublas -lcudart -lstdc++
