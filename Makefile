@@ -31,10 +31,13 @@ NEEDS_test-memcheck = $(NEEDS_test-gpu-layer)
 NEEDS_fixtures = python:torch=torch python:numpy=numpy python:lupa=lupa
 NEEDS_model-fixture = $(NEEDS_fixtures) python:transformers=transformers
 NEEDS_test-model = $(NEEDS_test-gpu-layer) $(NEEDS_model-fixture)
+# Debian 12 has clang 22 only in its security archive. Where apt lacks that, PyPI has the same tools.
 NEEDS_format = command:git=git command:clang-format-22=clang-format-22 \
+  wheel:clang-format-22=clang-format==22.1.8 \
   conda:stylua=stylua=2.5.2 python:ruff=ruff==0.17.8
 NEEDS_lint = $(NEEDS_format) $(NEEDS_test-nvcc) $(needs_busted) command:luacheck=lua-check \
-  command:clang-tidy-22=clang-tidy-22 command:shellcheck=shellcheck \
+  command:clang-tidy-22=clang-tidy-22 wheel:clang-tidy-22=clang-tidy==22.1.8 \
+  command:shellcheck=shellcheck \
   conda:lua-language-server=lua-language-server=3.17.1 python:mypy=mypy==2.5.0
 
 # Goals run in the order given, so that `setup` comes first; each is parallel within.
