@@ -43,7 +43,13 @@ def draw_panel(axes: Any, heat: Heat) -> None:
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set_xlabel("scratch and kept activations, MiB")
-    axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
+    times = [ms for _, ms in points.values()]
+    if max(times) > 5 * min(times):  # one slow peer would flatten all the others
+        axes.set_yscale("log", base=2)
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.set_ylabel("ms, on a log scale")
+    else:
+        axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
     axes.grid(color="#eeeeee")
     axes.spines[["top", "right"]].set_visible(False)
 

@@ -7,8 +7,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-# Rows, columns, and whether two warpgroups alternate, all in clusters of 2 x 1. Full tuning picks
-# among these on an H100 for a mixture of experts.
+# Rows, columns, and whether two warpgroups alternate, all in clusters of 2 x 1. These are the tiles
+# that SonicMoE, which is built on quack, chose for the H100.
 QUACK_TILES = {(128, 256, False), (128, 192, True), (128, 128, True)}
 TRIAL_MS = 60
 
