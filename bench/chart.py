@@ -43,7 +43,7 @@ def draw_panel(axes: Any, heat: Heat) -> None:
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set_xlabel("scratch and kept activations, MiB")
-    times = [ms for _, ms in points.values()]
+    times = [ms for _, ms in points.values() if ms]
     if max(times) > 5 * min(times):  # one slow peer would flatten all the others
         axes.set_yscale("log", base=2)
         axes.yaxis.set_major_formatter("{x:g}")
