@@ -54,7 +54,7 @@ endif
 sources := $(wildcard tests/layer/*.c tests/golden/*.c) tests/support/device_$(target).c \
   $(filter-out %/bundle.c tests/support/device_%,$(wildcard tests/support/*.c))
 objects := $(sources:%.c=$(build)/%.o)
-headers := $(wildcard tests/support/*.h) $(wildcard runtime/*.h)
+headers := $(wildcard tests/support/*.h) $(wildcard runtime/include/*.h)
 compile = $(CC) -std=c11 $(flags) -Itests $(includes) $(CMOCKA_CFLAGS) $(BLAS_CFLAGS)
 
 # Every bundle is linked with one runtime, as in a program that vendors several.
@@ -102,8 +102,8 @@ $(build)/%/layer.a: $(bundles)/%/Makefile always
 
 $(build)/%/tests: $(build)/%/layer.a $(runtime) $(objects) tests/support/bundle.c
 	$(compile) -DBUNDLE=$* -I$(bundles)/$* -I$(bundles)/$*/runtime -o $@ tests/support/bundle.c \
-	  $(objects) $< $(runtime) $(libraries)
+	  -Wl,--wrap=$*_kernels $(objects) $< $(runtime) $(libraries)
 
 $(build)/%.o: %.c $(headers) tests/programs.mk
 	mkdir -p $(@D)
-	$(compile) -Iruntime -c -o $@ $<
+	$(compile) -Iruntime/include -c -o $@ $<

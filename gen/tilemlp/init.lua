@@ -1,4 +1,4 @@
--- The compiler's core: spec text -> checked spec -> expressions -> program -> files.
+-- The compiler's core: spec text -> checked spec -> model -> lowered program -> files.
 -- It reads no file and prints nothing. The command line and the Python binding both call it.
 local bundle = require("tilemlp.emit.bundle")
 
@@ -7,8 +7,8 @@ local tilemlp = { version = "0.1.0" }
 --- load(source, options): a checked spec from Lua text or a table, or nil and all its mistakes.
 tilemlp.load = require("tilemlp.spec.load")
 
---- program(spec): the steps and the activation's code, as plain data.
-tilemlp.program = require("tilemlp.program")
+--- stages(spec, target): the program after each stage of the compiler, as plain data.
+tilemlp.stages = require("tilemlp.stages")
 
 --- A bundle's files, as a map from path to text, or nil and what went wrong.
 ---@param spec tilemlp.Spec from `load`
@@ -25,7 +25,7 @@ function tilemlp.generate(spec, target, sources, options)
   return nil, tostring(result)
 end
 
-for _, name in ipairs({ "load", "program", "generate" }) do
+for _, name in ipairs({ "load", "stages", "generate" }) do
   tilemlp[name] = require("tilemlp.locale").neutral(tilemlp[name])
 end
 

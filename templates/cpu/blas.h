@@ -2,8 +2,8 @@
 #ifndef TILEMLP_CPU_BLAS_H
 #define TILEMLP_CPU_BLAS_H
 
+#include "bundle/kernels.h"
 #include "cpu/environment.h"
-#include "tilemlp_layer.h"
 
 #include <cblas.h>
 

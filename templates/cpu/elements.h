@@ -2,8 +2,8 @@
 #ifndef TILEMLP_CPU_ELEMENTS_H
 #define TILEMLP_CPU_ELEMENTS_H
 
+#include "bundle/kernels.h"
 #include "cpu/primitives.h"
-#include "tilemlp_layer.h"
 
 #if LAYER_BF16 || LAYER_FP8
 TILEMLP_INLINE float widen_bf16(uint16_t value) {

@@ -86,32 +86,25 @@ static const char *round_into(const tilemlp_queue *queue, const tilemlp_sum *sum
 }
 #if LAYER_BIAS
 
-typedef struct column_job {
-  const tilemlp_sum *sum;
-  const tilemlp_matrix *in;
-  float scale;
-} column_job;
-
 /* One thread adds up a strip from top to bottom, in double so that a tall tile loses nothing. */
-TILEMLP_INLINE void sum_column_strip(const column_job *job, int64_t strip) {
+TILEMLP_INLINE void sum_column_strip(const tilemlp_column_sum *job, int64_t strip) {
   const int64_t col = strip * STRIP;
-  const int64_t count = least(STRIP, job->in->cols - col);
+  const int64_t count = least(STRIP, job->in.cols - col);
   double totals[STRIP] = {0};
-  for (int64_t row = 0; row < job->in->rows; row++) {
-    const element *in = element_at(job->in, row, col);
+  for (int64_t row = 0; row < job->in.rows; row++) {
+    const element *in = element_at(&job->in, row, col);
 #pragma omp simd
     for (int64_t i = 0; i < count; i++) totals[i] += widen(in[i]);
   }
   float values[STRIP];
   for (int64_t i = 0; i < STRIP; i++) values[i] = (float)(totals[i] * job->scale);
-  merge_strip(job->sum, 0, col, values, count);
+  merge_strip(&job->sum, 0, col, values, count);
 }
 SIMD_TASK(sum_column_strips, sum_column_strip)
 
-static const char *sum_columns(const tilemlp_queue *queue, const tilemlp_sum *sum,
-                               const tilemlp_matrix *in, float scale) {
-  const column_job job = {.sum = sum, .in = in, .scale = scale};
-  pool_run(queue->state, sum_column_strips, &job, (in->cols + STRIP - 1) / STRIP, in->rows * STRIP);
+static const char *sum_columns(const tilemlp_queue *queue, const tilemlp_column_sum *job) {
+  const int64_t strips = (job->in.cols + STRIP - 1) / STRIP;
+  pool_run(queue->state, sum_column_strips, job, strips, job->in.rows * STRIP);
   return NULL;
 }
 #endif

@@ -123,33 +123,29 @@ inline const char *multiply(const tilemlp_queue *queue, const tilemlp_product *p
 #endif
 }
 
-constexpr tilemlp_target make_target() noexcept {
-  tilemlp_target target{};
-  target.name = "cuda";
-  target.open = open_device;
-  target.close = close_device;
-  target.begin = begin;
-  target.multiply = multiply;
-  target.settle = round_into;
+constexpr tilemlp_kernels list_kernels() noexcept {
+  tilemlp_kernels kernels{};
+  kernels.target = {"cuda", open_device, close_device, begin, round_into};
+  kernels.multiply = multiply;
 #if LAYER_BIAS
-  target.sum_columns = sum_columns;
+  kernels.sum_columns = sum_columns;
 #endif
 #if LAYER_CAN_FUSE
-  target.fused_activate = fused_activate;
-  target.fused_activate_grad = fused_activate_grad;
+  kernels.fused_activate = fused_activate;
+  kernels.fused_activate_grad = fused_activate_grad;
 #endif
 #if LAYER_FP8
-  target.cast = cast_to_fp8;
-  target.scale_units = scale_units;
-  target.scale_tokens = scale_tokens;
+  kernels.cast = cast_to_fp8;
+  kernels.scale_units = scale_units;
+  kernels.scale_tokens = scale_tokens;
 #if LAYER_BIAS
-  target.sum_copy_rows = sum_copy_rows;
+  kernels.sum_rows = sum_rows;
 #endif
 #else
-  target.activate = activate_pointwise<false>;
-  target.activate_grad = activate_pointwise<true>;
+  kernels.activate = activate_pointwise<false>;
+  kernels.activate_grad = activate_pointwise<true>;
 #endif
-  return target;
+  return kernels;
 }
 
 } // namespace

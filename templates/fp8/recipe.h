@@ -11,8 +11,8 @@
 #ifndef TILEMLP_FP8_RECIPE_H
 #define TILEMLP_FP8_RECIPE_H
 
+#include "bundle/kernels.h"
 #include "tilemlp_fp8.h"
-#include "tilemlp_layer.h"
 
 #include <float.h>
 #include <math.h>

@@ -217,7 +217,7 @@ describe("emitted activations", function()
 
   it("share their work with their derivatives", function()
     for formula, most in pairs(FORMULAS) do
-      local code = tilemlp.program(load_formula(formula)).epilogue.backward
+      local code = tilemlp.stages(load_formula(formula), "cpu").model.epilogue.backward
       assert.is_true(code.operations <= most[1] and code.special <= most[2], formula)
     end
   end)

@@ -54,14 +54,6 @@ describe("tilemlp generate", function()
     end
   end)
 
-  it("explains which FP8 copies there are", function()
-    local text = scratch:succeeds("tilemlp explain llama3_8b_fp8"):gsub("  +", "|")
-    support.contains(text, "|x|hidden, tokens|per tile\n", "|value|tokens, units|per tile\n")
-    support.contains(text, "|down_weight|hidden, units|whole, once per call\n")
-    assert.falsy(text:match("FP8 copies.*"):find("value_grad"))
-    assert.falsy(scratch:succeeds("tilemlp explain llama3_8b"):find("FP8"))
-  end)
-
   it("--check names what is stale, and writes nothing", function()
     scratch:succeeds("tilemlp generate mlp.lua -o b --check; rm b/mlp.h; echo >> b/Makefile")
     local before = snapshot()
@@ -130,6 +122,9 @@ describe("tilemlp generate", function()
       scratch:succeeds("tilemlp generate --target cpu -o " .. name .. " " .. name)
       local files = name .. "/" .. name .. ".h " .. name .. "/*_*.h " .. name .. "/*_program.c"
       scratch:succeeds("clang-format-22 --dry-run --Werror " .. style .. " " .. files)
+
+      -- The generator lays the passes and the tables out itself.
+      assert.is_nil(scratch:read(name .. "/" .. name .. "_program.c"):match(("[^\n]"):rep(101)))
     end
   end)
 

@@ -1,12 +1,20 @@
 local support = require("tests.gen.support")
 
-local explain = require("tilemlp.explain")
+local explain = require("tilemlp.emit.explain")
 local render = require("tilemlp.emit.render")
 local system = require("tilemlp.cli.system")
 local tilemlp = require("tilemlp")
 
+local function stages(extra, target)
+  return tilemlp.stages(assert(tilemlp.load(support.spec(extra))), target or "cuda")
+end
+
 local function program(extra)
-  return tilemlp.program(assert(tilemlp.load(support.spec(extra))))
+  return stages(extra).model
+end
+
+local function printed(stage, extra, target)
+  return (explain.stage(stages(extra, target), stage):gsub("  +", "|"))
 end
 
 local function shapes(extra)
@@ -44,7 +52,7 @@ describe("a program", function()
     local ties = 'ties = { gate = "up", down = "up" }'
     assert.same({ up = { 24, 16 } }, shapes(ties))
     support.contains(
-      explain.program(program(ties)),
+      printed("model", ties),
       "y = value * up_weight\n",
       "up_weight_grad = up_grad^T * x + value^T * dy\n"
     )
@@ -52,7 +60,7 @@ describe("a program", function()
 
   it("scales the down bias and its gradient", function()
     support.contains(
-      explain.program(program("bias = true, output_scale = 0.5")),
+      printed("model", "bias = true, output_scale = 0.5"),
       "down_weight^T + 0.5 * down_bias\n",
       "down_bias_grad = 0.5 * column sums of dy\n",
       "up_bias_grad = column sums of up_grad\n"
@@ -77,6 +85,60 @@ describe("a program", function()
     assert.equal(plain, fingerprint('compute = "dtype", sharding = "fsdp", gather = "fp8"'))
     local wider = "intermediate = 32"
     assert.not_equal(fingerprint(wider), fingerprint(wider .. ', compute = "fp8"'))
+  end)
+end)
+
+describe("the stages", function()
+  local FP8 = 'compute = "fp8", intermediate = 32'
+
+  it("leave the program that they were given as it was", function()
+    assert.equal(printed("model", "intermediate = 32"), printed("model", FP8))
+    assert.is_nil(stages().precision.launches)
+    assert.is_nil(stages().fuse.storage)
+  end)
+
+  it("guard each operation by the results that need it", function()
+    support.contains(
+      printed("model"),
+      "value_grad = dy * down_weight\n|for dx, gate, up\n",
+      "up = x * up_weight^T\n|for down, dx, gate, up; unless kept\n",
+      "value = activation(gate, up)\n|for down\n"
+    )
+  end)
+
+  it("give an FP8 factor a copy for each axis that it is summed over", function()
+    support.contains(
+      printed("precision", FP8),
+      "|x_by_hidden|[tokens, hidden]|e4m3|per tile\n",
+      "|x_by_tokens|[hidden, tokens]|e4m3|per tile\n",
+      "|down_weight_by_units|[hidden, units]|e4m3|per call\n",
+      "y = value_by_units * down_weight_by_units^T\n"
+    )
+    assert.falsy(printed("precision"):find("e4m3"))
+  end)
+
+  it("fuse only where the target and the spec allow", function()
+    local fused = "fused_activate: gate_product, up_product"
+    support.contains(printed("fuse"), fused, "multiply: dx_product, gate_weight_grad_product")
+    assert.falsy(printed("fuse", "", "cpu"):find(fused))
+    assert.falsy(printed("fuse", 'dtype = "fp32"'):find(fused))
+    assert.falsy(printed("fuse", FP8, "cpu"):find("|activate"))
+  end)
+
+  it("let the activation's results overwrite inputs of their shape", function()
+    support.contains(printed("allocate"), "also gate in forward; also value_grad in backward")
+    assert.falsy(printed("allocate", 'layout = "interleaved", bias = true'):find("in forward"))
+  end)
+
+  it("can each be printed by explain", function()
+    local scratch = support.scratch()
+    finally(function()
+      scratch:remove()
+    end)
+    local command = "tilemlp explain llama3_8b_fp8 --stage "
+    support.contains(scratch:succeeds(command .. "allocate"), "Workspace", "x_by_hidden")
+    support.contains(scratch:succeeds(command .. "emit"), "static const char *start_backward(")
+    scratch:fails(command .. "link", "--stage")
   end)
 end)
 

@@ -17,6 +17,7 @@ from tilemlp._gathering import fp8
 
 HERE = Path(__file__).resolve().parent
 RUNTIME = HERE.parents[1] / "runtime"
+INCLUDES = ("runtime/include", "templates/common", "templates/fp8")
 FORMATS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 DTYPES = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
 
@@ -35,7 +36,8 @@ def call(tmp_path_factory):
     else:
         command = ["cc", "-std=c11", "-fPIC", RUNTIME / "ranks/device_cpu.c"]
     path = tmp_path_factory.mktemp("conversions") / "conversions.so"
-    command += [HERE / "conversions.c", "-O3", "-shared", f"-I{RUNTIME}", "-o", path, "-lm"]
+    command += [HERE / "conversions.c", "-O3", "-shared", "-o", path, "-lm"]
+    command += [f"-I{HERE.parents[1] / folder}" for folder in INCLUDES]
     subprocess.run(command, check=True)
     library = ctypes.CDLL(str(path))
 

@@ -119,7 +119,7 @@ $(build)/late: wraps := $(late_functions:%=-Wl,--wrap=%)
 $(build)/program $(build)/late:
 	mpicc $(flags) $(wraps) -o $@ $^ $(CMOCKA_LIBS) $(libraries) -pthread -lm
 
-$(objects) $(late_object): $(build)/%.o: %.c $(wildcard tests/ranks/*.h runtime/*.h runtime/ranks/tilemlp*.h runtime/ranks/device.h templates/ranks/*) \
+$(objects) $(late_object): $(build)/%.o: %.c $(wildcard tests/ranks/*.h runtime/include/*.h runtime/ranks/tilemlp*.h runtime/ranks/device.h templates/ranks/*) \
   | $(layers:%=$(bundles)/%/Makefile)
 	mkdir -p $(@D)
 	mpicc -std=c11 $(flags) $(includes) -c -o $@ $<

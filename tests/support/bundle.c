@@ -1,4 +1,4 @@
-/* Compile with -DBUNDLE=<the spec's name>. */
+/* Compile with -DBUNDLE=<the spec's name>, and link with --wrap=<that name>_kernels. */
 #include "support/bundle.h"
 
 #define PASTE(a, b) a##b
@@ -6,7 +6,33 @@
 #define QUOTE(text) #text
 #define STRING(text) QUOTE(text)
 
+/* clang-format off */
 #include STRING(BUNDLE.h)
+#include STRING(SYMBOL(BUNDLE, _kernels.h))
+#include STRING(SYMBOL(BUNDLE, _spec.h))
+/* clang-format on */
+
+#define REAL_KERNELS SYMBOL(__real_, SYMBOL(BUNDLE, _kernels))
+#define HOOKED_KERNELS SYMBOL(__wrap_, SYMBOL(BUNDLE, _kernels))
+
+extern const tilemlp_kernels REAL_KERNELS;
+tilemlp_kernels HOOKED_KERNELS; /* NOLINT(misc-use-internal-linkage): the program refers to it. */
+bundle_hooks hooks;
+
+static const char *hooked_open(const tilemlp_config *config, tilemlp_device *device) {
+  const char *failure = REAL_KERNELS.target.open(config, device);
+  if (hooks.why_not_fused) device->why_not_fused = hooks.why_not_fused;
+  return failure;
+}
+
+#if LAYER_FP8
+static const char *hooked_cast(const tilemlp_queue *queue, const tilemlp_cast *cast) {
+  for (int i = 0; hooks.before_cast && i < cast->terms; ++i) {
+    hooks.before_cast(cast->from[i].data, cast->from[i].rows * cast->from[i].cols);
+  }
+  return REAL_KERNELS.cast(queue, cast);
+}
+#endif
 
 const char *bundle_name(void) {
   return STRING(BUNDLE);
@@ -17,5 +43,10 @@ tilemlp_config bundle_config(int64_t intermediate) {
 }
 
 tilemlp_status bundle_create(const tilemlp_config *config, tilemlp_context **context) {
+  HOOKED_KERNELS = REAL_KERNELS;
+  HOOKED_KERNELS.target.open = hooked_open;
+#if LAYER_FP8
+  HOOKED_KERNELS.cast = hooked_cast;
+#endif
   return SYMBOL(BUNDLE, _create)(config, context);
 }

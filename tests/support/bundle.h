@@ -8,4 +8,12 @@ const char *bundle_name(void);
 tilemlp_config bundle_config(int64_t intermediate);
 tilemlp_status bundle_create(const tilemlp_config *config, tilemlp_context **context);
 
+/* No public call shows what a program asks of its kernels, so these stand between the two. */
+typedef struct bundle_hooks {
+  void (*before_cast)(const void *from, int64_t elements);
+  const char *why_not_fused; /* what the card says of itself, if not NULL */
+} bundle_hooks;
+
+extern bundle_hooks hooks;
+
 #endif

@@ -16,6 +16,7 @@ static const struct {
     {"calls", test_calls},       {"keep", test_keep},     {"budgets", test_budgets},
     {"refusals", test_refusals}, {"golden", test_golden}, {"fp8", test_fp8},
     {"extremes", test_extremes}, {"casts", test_casts},   {"huge", test_huge},
+    {"batches", test_batches},
 };
 enum { SUITE_COUNT = sizeof suites / sizeof *suites };
 

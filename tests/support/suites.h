@@ -7,6 +7,7 @@ int test_depths(void);
 int test_tiles(void);
 int test_gradients(void);
 int test_calls(void);
+int test_batches(void);
 int test_keep(void);
 int test_budgets(void);
 int test_refusals(void);

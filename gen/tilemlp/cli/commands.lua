@@ -1,6 +1,7 @@
 -- What each command does. A command returns if it worked, and calls system.fail if not.
 local build = require("tilemlp.cli.build")
-local explain = require("tilemlp.explain")
+local equation = require("tilemlp.model.equation")
+local explain = require("tilemlp.emit.explain")
 local input = require("tilemlp.cli.input")
 local json = require("dkjson")
 local kernel = require("tilemlp.kernel")
@@ -25,6 +26,7 @@ local write_spec = require("tilemlp.spec.write")
 ---@field self_check? boolean
 ---@field force? boolean
 ---@field json? boolean
+---@field stage? string
 ---@field tokens? string
 ---@field ranks? string
 ---@field path? string
@@ -118,12 +120,19 @@ end
 
 function commands.explain(arguments)
   local spec = input.spec(arguments)
-  local program = tilemlp.program(spec)
-  if not arguments.json then
-    io.write(write_spec(spec), "\n", explain.kernel(spec), "\n", explain.program(program))
-    if spec.compute == "fp8" then
-      io.write("\n", explain.copies(program))
-    end
+  local target = arguments.target or "cuda"
+  local stages = tilemlp.stages(spec, target)
+  if arguments.stage and arguments.json then
+    system.fail("--stage prints text, so it cannot go with --json")
+  elseif arguments.stage == "emit" then
+    local files = system.expect(tilemlp.generate(spec, target, system.read_sources(arguments.root)))
+    io.write(files[spec.name .. "_program.c"])
+    return
+  elseif arguments.stage then
+    io.write(explain.stage(stages, arguments.stage))
+    return
+  elseif not arguments.json then
+    io.write(write_spec(spec), "\n", explain.kernel(spec), "\n", explain.stage(stages, "model"))
     return
   end
   spec.kernel = kernel.choose(spec)
@@ -132,7 +141,14 @@ function commands.explain(arguments)
     document[key.name] = spec[key.name]
     order[#order + 1] = spec[key.name] ~= nil and key.name or nil
   end
-  document.program = { params = program.params, views = program.views, steps = program.steps }
+  local model = stages.model
+  document.program = { params = model.params, buffers = model.buffers }
+  for _, pass in ipairs({ "forward", "backward" }) do
+    document.program[pass] = {}
+    for i, operation in ipairs(model[pass]) do
+      document.program[pass][i] = equation(model, operation)
+    end
+  end
   order[#order + 1] = "program"
   print(to_json(document, order))
 end

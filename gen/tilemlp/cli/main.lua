@@ -112,6 +112,15 @@ local function new_parser()
 
   local explain = add_command("explain", "Show the spec with its defaults, and its program.")
   explain:flag("--json", "Print JSON.")
+  local stages = { "model", "precision", "fuse", "allocate", "emit" }
+  explain
+    :option("--stage", "Print only the program, as it is after this stage of the compiler.")
+    :argname(table.concat(stages, "|"))
+    :convert(checked("--stage", values.choice(stages)))
+  explain
+    :option("--target", "The target that the last three stages are for. Default: cuda.")
+    :argname("cpu|cuda")
+    :convert(checked("--target", values.choice({ "cpu", "cuda" })))
 
   add_command("import", "Print the Lua spec for a Hugging Face config.json.", "CONFIG")
   return parser

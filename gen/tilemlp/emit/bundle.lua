@@ -1,15 +1,15 @@
 -- Which files a bundle has, and where each comes from.
-local build_program = require("tilemlp.program")
-local fill_holes = require("tilemlp.files.holes")
+local fill_holes = require("tilemlp.emit.holes")
 local join = require("tilemlp.emit.join")
 local render = require("tilemlp.emit.render")
+local run_stages = require("tilemlp.stages")
 local sharding = require("tilemlp.sharding")
 local text = require("tilemlp.text")
 
 local TARGET_EXTENSIONS = { cpu = ".c", cuda = ".cu" }
 
 -- Where the file that an `#include "..."` names is looked for, after the includer's own folder.
-local SEARCHED = { "templates/", "runtime/", "runtime/include/", "" }
+local SEARCHED = { "templates/", "runtime/include/", "templates/common/", "templates/fp8/", "" }
 
 -- The headers that a joined file still includes. Every bundle has the runtime's two.
 local RUNTIME_HEADERS = { "tilemlp.h", "tilemlp_layer.h" }
@@ -66,8 +66,12 @@ end
 ---@param from? string
 function Contents:add_runtime_header(name, from)
   local origin = self:locate(name, from) or ""
-  local path = origin:gsub("^runtime/include/", "runtime/")
-  if origin:find("^runtime/") and not origin:find("^runtime/ranks/") and not self.origins[path] then
+  local path = "runtime/" .. name
+  if
+    origin:find("/tilemlp[^/]*$")
+    and not origin:find("^runtime/ranks/")
+    and not self.origins[path]
+  then
     self.origins[path] = origin
     self:add_runtime_headers_of(origin)
   end
@@ -123,6 +127,8 @@ function Contents:joined(origin)
   return join(origin, self:text(origin), function(name, from)
     if public[name] or self.origins[name] and not name:find("/") then
       return nil
+    elseif name == "bundle/kernels.h" then
+      return name, ('#include "%s_kernels.h"\n'):format(self.holes.name)
     end
     local path = self:locate(name, from) or error(from .. ": there is no " .. name, 0)
     return path, self:text(path)
@@ -157,7 +163,7 @@ return function(spec, target, sources, version, options)
     error("target: expected cpu or cuda, got " .. text.describe(target), 0)
   end
 
-  local name, holes = spec.name, fill_holes(spec, build_program(spec))
+  local name, holes = spec.name, fill_holes(spec, run_stages(spec, target))
   holes.version = version
   holes.target, holes.cuda = target, target == "cuda"
   holes.target_source = name .. "_" .. target .. extension
@@ -167,6 +173,7 @@ return function(spec, target, sources, version, options)
   local origins = {
     [name .. ".h"] = "templates/bundle/public.h.in",
     [name .. "_program.c"] = "templates/bundle/program.c.in",
+    [name .. "_kernels.h"] = "templates/bundle/kernels.h.in",
     [name .. "_spec.h"] = "templates/bundle/spec.h.in",
     [name .. "_spec.lua"] = "templates/bundle/spec.lua.in",
     [name .. "_formula.h"] = "templates/bundle/formula.h.in",
@@ -182,7 +189,7 @@ return function(spec, target, sources, version, options)
   for _, header in ipairs(RUNTIME_HEADERS) do
     contents:add_runtime_header(header)
   end
-  local public_header = contents:text(origins["runtime/tilemlp.h"] or "runtime/tilemlp.h")
+  local public_header = contents:text("runtime/include/tilemlp.h")
   holes.runtime_version = public_header:match("#define TILEMLP_RUNTIME_VERSION (%d+)")
 
   contents:copy_folder("templates/check/", "check/")

@@ -3,7 +3,7 @@
 -- A spec is a stored format. Keys and values may be added, but within one `format` none is removed
 -- and no default or meaning changes.
 local activations = require("tilemlp.expression.activations")
-local compute = require("tilemlp.compute")
+local compute = require("tilemlp.spec.compute")
 local kernel = require("tilemlp.kernel")
 local sharding = require("tilemlp.sharding")
 local text = require("tilemlp.text")

@@ -114,7 +114,7 @@ TILEMLP_INLINE void store_pre_grad(const tilemlp_pointwise *out, float *pre_grad
                                    int64_t unit) {
   for (int64_t square = 0; square < PRE_SQUARES; square++) {
     const int64_t p = square / WIDTH;
-    const destination to = {&out->pre_grad[p], &out->turned_pre_grad[p],
+    const destination to = {&out->pre_grad[p], &out->transposed_pre_grad[p],
                             out->token_scales.pre_grad_cast[0], out->unit_scales.pre_grad_cast[p]};
     store_codes(to, pre_grad + (square * SQUARE), row,
                 (WIDTH * unit) + (square % WIDTH * ALIGNMENT), out->rows);
@@ -137,7 +137,7 @@ TILEMLP_INLINE void differentiate(float *pre, float *value, const uint16_t *valu
 
 TILEMLP_INLINE void activate_span(const activate_job *job, int64_t span) {
   const tilemlp_pointwise *out = job->pointwise;
-  const destination value_to = {&out->value, &out->turned_value, out->token_scales.value_cast,
+  const destination value_to = {&out->value, &out->transposed_value, out->token_scales.value_cast,
                                 out->unit_scales.value_cast};
   const int64_t row = span * ALIGNMENT;
   for (int64_t unit = 0; unit < job->part.cols; unit += ALIGNMENT) {

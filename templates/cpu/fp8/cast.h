@@ -63,7 +63,7 @@ TILEMLP_INLINE void encode_term(const tilemlp_cast *cast, int term, int64_t row,
   for (int64_t col = 0; col < from->cols; col += ALIGNMENT) {
     float values[SQUARE];
     uint8_t codes[SQUARE];
-    load_scaled(values, from, cast->fold[term], row, col);
+    load_scaled(values, from, cast->depth_scales[term], row, col);
 #pragma omp simd
     for (int i = 0; i < SQUARE; i++) {
       values[i] *= factors[i];
@@ -81,7 +81,7 @@ TILEMLP_INLINE void cast_span(const tilemlp_cast *cast, int64_t span) {
   uint32_t largest[ALIGNMENT] = {0};
   float norms[ALIGNMENT] = {0};
   for (int term = 0; term < cast->terms; term++) {
-    find_largest(largest, &cast->from[term], cast->fold[term], row);
+    find_largest(largest, &cast->from[term], cast->depth_scales[term], row);
   }
   for (int i = 0; i < ALIGNMENT; i++)
     cast->scales[row + i] = scale_for(tilemlp_bits_float(largest[i]));

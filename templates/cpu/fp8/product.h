@@ -98,17 +98,19 @@ typedef struct finish_job {
 TILEMLP_INLINE void finish_row(const finish_job *job, int64_t row) {
   const tilemlp_product *product = job->product;
   const panel part = job->part;
-  const float row_scale = product->left[0].scales[part.row + row];
-  const float *scales = product->right[0].scales + part.col;
+  const float row_scale = product->row_scales[part.row + row];
+  const float *scales = product->col_scales + part.col;
   float *values = float_at(&job->total, row, 0);
 #pragma omp simd
   for (int64_t i = 0; i < part.cols; i++) values[i] *= row_scale * scales[i];
+#if LAYER_BIAS
   if (product->bias) {
     const element *bias = (const element *)product->bias + part.col;
     const float bias_scale = product->bias_scale;
 #pragma omp simd
     for (int64_t i = 0; i < part.cols; i++) values[i] += bias_scale * widen(bias[i]);
   }
+#endif
   merge_strip(&product->sum, part.row + row, part.col, values, part.cols);
 }
 SIMD_TASK(finish_rows, finish_row)
@@ -131,20 +133,13 @@ static const char *multiply(const tilemlp_queue *queue, const tilemlp_product *p
 }
 #if LAYER_BIAS
 
-typedef struct row_sum_job {
-  const tilemlp_sum *sum;
-  const tilemlp_matrix *in;
-  const float *depth_scale;
-  float scale;
-} row_sum_job;
-
 /* In double, so that a tall tile loses nothing. */
-TILEMLP_INLINE void sum_slab(const row_sum_job *job, int64_t slab) {
+TILEMLP_INLINE void sum_slab(const tilemlp_row_sum *job, int64_t slab) {
   double totals[SLAB][ALIGNMENT] = {0};
-  for (int64_t col = 0; col < job->in->cols; col += ALIGNMENT) {
-    const float *depth_scale = job->depth_scale + col;
+  for (int64_t col = 0; col < job->in.cols; col += ALIGNMENT) {
+    const float *depth_scale = job->depth_scales + col;
     for (int row = 0; row < SLAB; row++) {
-      const uint8_t *codes = codes_at(job->in, (slab * SLAB) + row, col);
+      const uint8_t *codes = codes_at(&job->in, (slab * SLAB) + row, col);
 #pragma omp simd
       for (int i = 0; i < ALIGNMENT; i++)
         totals[row][i] += tilemlp_e4m3_to_float(codes[i]) * depth_scale[i];
@@ -154,16 +149,14 @@ TILEMLP_INLINE void sum_slab(const row_sum_job *job, int64_t slab) {
   for (int row = 0; row < SLAB; row++) {
     double total = 0;
     for (int i = 0; i < ALIGNMENT; i++) total += totals[row][i];
-    values[row] = (float)(total * job->in->scales[(slab * SLAB) + row] * job->scale);
+    values[row] = (float)(total * job->scales[(slab * SLAB) + row] * job->scale);
   }
-  merge_strip(job->sum, 0, slab * SLAB, values, SLAB);
+  merge_strip(&job->sum, 0, slab * SLAB, values, SLAB);
 }
 SIMD_VERSION(sum_slabs, sum_slab)
 
-static const char *sum_copy_rows(const tilemlp_queue *queue, const tilemlp_sum *sum,
-                                 const tilemlp_matrix *in, const float *depth_scale, float scale) {
-  const row_sum_job job = {sum, in, depth_scale, scale};
-  pool_run(queue->state, sum_slabs, &job, in->rows / SLAB, SLAB * in->cols);
+static const char *sum_rows(const tilemlp_queue *queue, const tilemlp_row_sum *job) {
+  pool_run(queue->state, sum_slabs, job, job->in.rows / SLAB, SLAB * job->in.cols);
   return NULL;
 }
 #endif

@@ -7,7 +7,7 @@
 #include "cpu/elements.h"
 #include "tilemlp_fp8.h"
 
-enum { ALIGNMENT = TILEMLP_FP8_GRAIN, SLAB = TILEMLP_FP8_BAND, SQUARE = ALIGNMENT * ALIGNMENT };
+enum { ALIGNMENT = TILEMLP_FP8_ALIGNMENT, SLAB = TILEMLP_FP8_SLAB, SQUARE = ALIGNMENT * ALIGNMENT };
 
 TILEMLP_INLINE int64_t spans_in(int64_t size) {
   return (size + ALIGNMENT - 1) / ALIGNMENT;

@@ -2,7 +2,7 @@
  * thread of any kernel here loads, computes and stores at a time. */
 #pragma once
 
-#include "tilemlp_layer.h"
+#include "bundle/kernels.h"
 
 #if LAYER_BF16 || LAYER_FP8
 #include <cuda_bf16.h>

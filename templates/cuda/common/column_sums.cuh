@@ -42,11 +42,10 @@ __global__ void __launch_bounds__(kStripChunks *kStripRows)
   }
 }
 
-inline const char *sum_columns(const tilemlp_queue *queue, const tilemlp_sum *sum,
-                               const tilemlp_matrix *in, float scale) {
-  const dim3 grid(blocks_allowed(queue, ceil_div<int64_t>(in->cols, kStripCols)));
+inline const char *sum_columns(const tilemlp_queue *queue, const tilemlp_column_sum *job) {
+  const dim3 grid(blocks_allowed(queue, ceil_div<int64_t>(job->in.cols, kStripCols)));
   return launch(launch_config(queue, grid, dim3(kStripChunks, kStripRows)), sum_columns_kernel,
-                *sum, *in, scale);
+                job->sum, job->in, job->scale);
 }
 
 } // namespace

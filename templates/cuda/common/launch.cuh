@@ -1,7 +1,7 @@
 /* What a context holds, and how kernels are queued. */
 #pragma once
 
-#include "tilemlp_layer.h"
+#include "bundle/kernels.h"
 
 #include <algorithm>
 #if !LAYER_FP8

@@ -126,8 +126,8 @@ struct Products {
     to.bias = static_cast<const Element *>(product.bias);
 #endif
 #if LAYER_FP8
-    to.row_scales = product.left[0].scales;
-    to.col_scales = product.right[0].scales;
+    to.row_scales = product.row_scales;
+    to.col_scales = product.col_scales;
 #endif
     return nullptr;
   }

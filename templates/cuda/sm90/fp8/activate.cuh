@@ -195,11 +195,11 @@ struct Codes {
   DEVICE void store(const tilemlp_pointwise &out, int token, int unit, bool backward) const {
     const int left = static_cast<int>(out.rows) - token - (ptx::lane() / 4);
     const uint32_t real = (left > 0 ? 0x00ff00ffU : 0) | (left > kSlab ? 0xff00ff00U : 0);
-    store_pieces(out.value, out.turned_value, token, unit, value[0] & real, value[1] & real);
+    store_pieces(out.value, out.transposed_value, token, unit, value[0] & real, value[1] & real);
 #pragma unroll
     for (int side = 0; side < (backward ? kSides : 0); side++) {
       const int projection = LAYER_PAIRED ? 0 : side;
-      store_pieces(out.pre_grad[projection], out.turned_pre_grad[projection], token,
+      store_pieces(out.pre_grad[projection], out.transposed_pre_grad[projection], token,
                    first_column(unit, side), pre_grad[side][0] & real, pre_grad[side][1] & real);
     }
   }

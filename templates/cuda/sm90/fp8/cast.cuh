@@ -151,7 +151,7 @@ template <bool kTransposed, class Own> DEVICE void cast_rows(const tilemlp_cast 
   for (int term = 0; term < cast.terms; term++) {
 #pragma unroll(kTransposed ? 1 : 2)
     for (span = Own::first_span(); span < spans; span += Own::kSpansAtOnce) {
-      const Span<kTransposed> in(cast.from[term], cast.fold[term], row, span * kAlignment);
+      const Span<kTransposed> in(cast.from[term], cast.depth_scales[term], row, span * kAlignment);
 #pragma unroll
       for (int i = 0; i < Own::kRowsEach * kAlignment; i++) {
         largest[i / kAlignment] =
@@ -171,7 +171,7 @@ template <bool kTransposed, class Own> DEVICE void cast_rows(const tilemlp_cast 
   for (int term = cast.terms - 1; term >= 0; term--) {
 #pragma unroll 1
     for (span = last_span; span >= 0; span -= Own::kSpansAtOnce) {
-      const Span<kTransposed> in(cast.from[term], cast.fold[term], row, span * kAlignment);
+      const Span<kTransposed> in(cast.from[term], cast.depth_scales[term], row, span * kAlignment);
 #pragma unroll
       for (int r = 0; r < Own::kRowsEach; r++) {
         *codes_at(cast.to[term], row + r, span * kAlignment) = in.encode(r, casts[r], squares[r]);
@@ -212,8 +212,9 @@ inline const char *cast_to_fp8(const tilemlp_queue *queue, const tilemlp_cast *c
 }
 
 #if LAYER_BIAS
-DEVICE void sum_rows(const tilemlp_sum &sum, const tilemlp_matrix &in, const float *depth_scale,
-                     float scale, int row) {
+DEVICE void sum_some_rows(const tilemlp_row_sum &job, int row) {
+  const tilemlp_matrix &in = job.in;
+  const float *depth_scale = job.depth_scales;
   using Own = Team<false, 1>;
   Own::PerRow total = {};
 #pragma unroll 2
@@ -228,22 +229,19 @@ DEVICE void sum_rows(const tilemlp_sum &sum, const tilemlp_matrix &in, const flo
   }
   Own::total(total, [](float a, float b) { return a + b; });
   if (Own::first_span() > 0) return;
-  total[0] *= scale * in.scales[row];
-  add_to_sum(sum, 0, row, total);
+  total[0] *= job.scale * job.scales[row];
+  add_to_sum(job.sum, 0, row, total);
 }
 
 __global__ void __launch_bounds__(kCastThreads)
-    sum_rows_kernel(const tilemlp_sum sum, const tilemlp_matrix in, const float *depth_scale,
-                    float scale) {
+    sum_rows_kernel(const __grid_constant__ tilemlp_row_sum job) {
   if constexpr (kHasWgmma) {
-    Team<false, 1>::for_my_rows(in.rows,
-                                [&](int row) { sum_rows(sum, in, depth_scale, scale, row); });
+    Team<false, 1>::for_my_rows(job.in.rows, [&](int row) { sum_some_rows(job, row); });
   }
 }
 
-inline const char *sum_copy_rows(const tilemlp_queue *queue, const tilemlp_sum *sum,
-                                 const tilemlp_matrix *in, const float *depth_scale, float scale) {
-  return Team<false, 1>::over(queue, in->rows, sum_rows_kernel, *sum, *in, depth_scale, scale);
+inline const char *sum_rows(const tilemlp_queue *queue, const tilemlp_row_sum *job) {
+  return Team<false, 1>::over(queue, job->in.rows, sum_rows_kernel, *job);
 }
 #endif
 

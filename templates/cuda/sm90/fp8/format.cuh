@@ -10,7 +10,7 @@
 
 namespace {
 
-constexpr int kAlignment = TILEMLP_FP8_GRAIN, kSlab = TILEMLP_FP8_BAND;
+constexpr int kAlignment = TILEMLP_FP8_ALIGNMENT, kSlab = TILEMLP_FP8_SLAB;
 
 struct Format {
   static constexpr int kStepDepth = 2 * kBox; /* the terms of a sum in one box */

@@ -1,0 +1,96 @@
+-- What the planner is told of each path's launches: their products, and their passes over memory.
+-- Casts and column sums are left out, since they cost much the same under every schedule.
+local formats = require("tilemlp.model.formats")
+
+---@class tilemlp.Extent
+---@field axis string
+---@field times integer
+
+---@class tilemlp.Work m x n x k, or a pass over m x n elements
+---@field text string
+---@field launch integer
+---@field needs tilemlp.Needs
+---@field m tilemlp.Extent
+---@field n tilemlp.Extent
+---@field k? tilemlp.Extent
+---@field element_bytes integer
+---@field rows? "kept"|"recomputed" if not all
+---@field overlaps? boolean
+
+local price = {}
+
+---@param list? tilemlp.Work[] nil for a path that the program lacks
+---@param work table
+---@param changes table its fields that differ; `joins` puts it in the launch before
+local function add(list, work, changes)
+  if not list then
+    return
+  end
+  local entry = {}
+  for _, fields in ipairs({ work, changes }) do
+    for key, value in pairs(fields) do
+      entry[key] = value
+    end
+  end
+  entry.launch = (#list > 0 and list[#list].launch or 0) + (changes.joins and 0 or 1)
+  list[#list + 1] = entry
+end
+
+--- Like products side by side. Terms of another depth than the first are too thin to count.
+---@param program tilemlp.Program
+---@param products tilemlp.Operation[]
+---@return table
+local function work_of(program, products)
+  local first, names = products[1], {}
+  local out, left = program:buffer(first.outputs[1]), first.terms[1][1]
+  local k = { axis = program:depth(left, out.rows), times = 0 }
+  for _, term in ipairs(first.terms) do
+    k.times = k.times + (program:depth(term[1], out.rows) == k.axis and 1 or 0)
+  end
+  for i, product in ipairs(products) do
+    names[i] = product.outputs[1]
+  end
+  return {
+    text = table.concat(names, " and "),
+    needs = first.needs,
+    m = { axis = out.rows, times = 1 },
+    n = { axis = out.cols, times = #products },
+    k = k,
+    element_bytes = formats.bytes(program, program:buffer(left)),
+  }
+end
+
+---@param program tilemlp.Program
+---@param product tilemlp.Operation
+---@param joins boolean it is launched with the product before
+function price.product(program, product, joins)
+  local work = work_of(program, { product })
+  add(program.work.fused, work, { joins = joins })
+  add(program.work.library, work, {})
+end
+
+--- Backward is priced as if the derivative were always wanted: it nearly always is.
+---@param program tilemlp.Program
+---@param group tilemlp.Activation
+function price.activation(program, group)
+  local fused, library, needs = program.work.fused, program.work.library, group.needs
+  local project = work_of(program, group.project)
+  local width = 1 + project.n.times * (program.axes[project.n.axis].times or 1)
+  local pointwise = { text = "the activation", needs = needs, m = project.m }
+  pointwise.element_bytes = project.element_bytes
+  if group.derivative then
+    local backproject = work_of(program, group.backproject)
+    add(fused, backproject, { needs = needs, rows = "kept" })
+    add(fused, backproject, { needs = needs, rows = "recomputed" })
+    add(fused, project, { rows = "recomputed", joins = true, overlaps = true })
+    add(library, backproject, { needs = needs })
+    add(library, project, { rows = "recomputed" })
+    width = 2 * width
+  else
+    add(fused, project, {})
+    add(library, project, {})
+  end
+  add(library, pointwise, { n = { axis = "units", times = width } })
+end
+
+return price

@@ -1,0 +1,41 @@
+-- The first stage: what a spec computes, whatever the target and the arithmetic.
+local Program = require("tilemlp.model.program")
+local epilogue = require("tilemlp.expression.epilogue")
+local needs = require("tilemlp.model.needs")
+local state_dense = require("tilemlp.model.dense")
+
+--- The caller's tensors, from the buffers that are parts of them.
+---@param program tilemlp.Program
+---@param units integer
+local function list_params(program, units)
+  local seen = {}
+  for _, buffer in ipairs(program.buffers) do
+    local function length(name)
+      local axis = program.axes[name]
+      return axis.length or units * (axis.times or 1) * (buffer.packing and 2 or 1)
+    end
+    if buffer.tensor == "weights" and not seen[buffer.param] then
+      seen[buffer.param] = true
+      local param = { name = buffer.param, rows = length(buffer.rows), cols = length(buffer.cols) }
+      table.insert(program.params, param)
+    end
+  end
+end
+
+---@param spec tilemlp.Spec
+---@return tilemlp.Program
+return function(spec)
+  local program = Program.new(spec)
+  program.epilogue = epilogue(spec.formula, spec.output_scale, spec.ties.gate ~= nil)
+  state_dense(program, spec)
+
+  list_params(program, spec.intermediate)
+  for _, pass in ipairs(Program.PASSES) do
+    needs.derive(program, pass)
+  end
+  program.keep_needs = {}
+  for _, operation in ipairs(program.backward) do
+    program.keep_needs = needs.union(program.keep_needs, operation.recomputes and operation.needs)
+  end
+  return program
+end

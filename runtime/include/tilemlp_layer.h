@@ -1,0 +1,293 @@
+/* Where a bundle's program meets the runtime. Private to tilemlp, and guarded by
+ * TILEMLP_RUNTIME_VERSION.
+ *
+ * The runtime cuts the tokens into tiles and the intermediate dimension, whose indices are called
+ * units, into blocks. The program says what to do with each, and tells the planner in tables how
+ * much memory and time that takes. */
+#ifndef TILEMLP_LAYER_H
+#define TILEMLP_LAYER_H
+
+#include "tilemlp.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum {
+  TILEMLP_MAX_BUFFERS = 32,
+  TILEMLP_MAX_PRODUCTS = 4 /* in one launch */
+};
+
+/* ---- Failures --------------------------------------------------------------------------- */
+
+__attribute__((format(printf, 2, 3))) tilemlp_status tilemlp_fail(tilemlp_code code,
+                                                                  const char *format, ...);
+
+#define TILEMLP_TRY(call)                                                                          \
+  do {                                                                                             \
+    const tilemlp_status tried = (call);                                                           \
+    if (tried.code != TILEMLP_OK) return tried;                                                    \
+  } while (0)
+
+/* Whatever launches work returns NULL, or a static message that says why it failed. */
+#define TILEMLP_LAUNCH(call)                                                                       \
+  do {                                                                                             \
+    const char *failure = (call);                                                                  \
+    if (failure) return failure;                                                                   \
+  } while (0)
+
+/* ---- Matrices and sums ------------------------------------------------------------------ */
+
+/* Element (i, j) is data[i * stride + j], or data[j * stride + i] if transposed. */
+typedef struct tilemlp_matrix {
+  void *data;
+  int64_t rows, cols, stride;
+  bool transposed;
+} tilemlp_matrix;
+
+/* Where a result goes. A 16-bit sum that stays open over several launches keeps its leading bits
+ * in `out` and eight more in `carry`. */
+typedef struct tilemlp_sum {
+  tilemlp_matrix out; /* never transposed */
+  bool fp32;          /* out is fp32, whatever the weights' type */
+  bool add;           /* start from out's value */
+  bool read_carry, write_carry;
+  int8_t *carry;
+  int64_t carry_stride;
+} tilemlp_sum;
+
+/* ---- The target: a CPU or a card -------------------------------------------------------- */
+
+/* One call's resources. */
+typedef struct tilemlp_queue {
+  void *state; /* the target's, from open() */
+  void *stream;
+  void *staging; /* 256-byte aligned; the target's to use as it likes during the call */
+  int64_t staging_bytes;
+  bool fused;
+} tilemlp_queue;
+
+/* What the planner knows of a path. Only ratios matter. */
+typedef struct tilemlp_machine {
+  double flops, bytes_per_second;
+  double launch_seconds, item_seconds; /* beyond their arithmetic */
+  double carry_bytes; /* the cost of passing an element through a carry, as bytes moved */
+  int64_t workers, item_rows, item_cols; /* a product is cut into items, run `workers` at a time */
+  int64_t min_staging, max_staging;
+} tilemlp_machine;
+
+typedef struct tilemlp_device {
+  void *state;
+  const char *why_not_fused; /* NULL where the fused path is available */
+  tilemlp_machine library, fused;
+} tilemlp_device;
+
+typedef struct tilemlp_target {
+  const char *name;
+
+  /* config->intermediate is filled in. */
+  const char *(*open)(const tilemlp_config *config, tilemlp_device *device);
+  void (*close)(void *state);
+
+  /* Starts a forward or a backward call; may be NULL. */
+  const char *(*begin)(const tilemlp_queue *queue);
+
+  /* sum = the fp32 matrix `in`, or zeros where its data is NULL. */
+  const char *(*round_into)(const tilemlp_queue *queue, const tilemlp_sum *sum,
+                            const tilemlp_matrix *in);
+} tilemlp_target;
+
+/* ---- The program's tables --------------------------------------------------------------- */
+
+/* A result is the gradient of a parameter, by its index, or one of these. A pass computes a set of
+ * them, and an entry of a table counts if any of its `needs` is in that set. */
+enum { TILEMLP_DX = TILEMLP_MAX_PARAMS, TILEMLP_FUSED_Y, TILEMLP_LIBRARY_Y };
+
+#define TILEMLP_FOR(result) (UINT32_C(1) << (result))
+#define TILEMLP_ALWAYS UINT32_MAX /* a buffer's needs, even if the set is empty */
+
+typedef enum tilemlp_axis {
+  TILEMLP_FIXED, /* of length 1 */
+  TILEMLP_TILE,
+  TILEMLP_ALL_TOKENS,
+  TILEMLP_BLOCK,
+  TILEMLP_ALL_UNITS
+} tilemlp_axis;
+
+/* `times` the length of an axis, once that is rounded up to a multiple of `alignment`. */
+typedef struct tilemlp_extent {
+  tilemlp_axis axis;
+  int64_t times, alignment;
+} tilemlp_extent;
+
+/* A tensor of the caller's, and its gradient. */
+typedef struct tilemlp_parameter {
+  tilemlp_param index;
+  tilemlp_extent rows, cols;
+  bool stacked;   /* it runs through all units, and then through all of them again */
+  bool expands;   /* forward multiplies by it to get from hidden to units */
+  bool contracts; /* or from units to hidden */
+} tilemlp_parameter;
+
+/* `name` is another name for `owner`, which has the one gradient. */
+typedef struct tilemlp_tie {
+  tilemlp_param name, owner;
+  bool transposed;
+} tilemlp_tie;
+
+/* A matrix in the workspace, or in the memory that forward saves for backward. */
+typedef struct tilemlp_buffer {
+  tilemlp_extent rows, cols;
+  int64_t element_bytes;
+  uint32_t needs;
+  uint32_t recompute_needs; /* these count only if forward did not keep every token */
+} tilemlp_buffer;
+
+/* A sum in backward. Tiles add to it, or else blocks if it has an axis of tokens. */
+typedef struct tilemlp_gradient {
+  int result;
+  tilemlp_extent rows, cols;
+  bool small; /* not a product: it takes no time to speak of, and stays open in fp32 */
+} tilemlp_gradient;
+
+typedef enum tilemlp_rows { TILEMLP_ALL_ROWS, TILEMLP_KEPT, TILEMLP_RECOMPUTED } tilemlp_rows;
+
+/* An m x n x k product on one tile and block; or, if k is zero, a pass over m x n elements. */
+typedef struct tilemlp_work {
+  int launch; /* neighbours with the same number share their waves */
+  uint32_t needs;
+  tilemlp_extent m, n, k;
+  int64_t element_bytes;
+  tilemlp_rows rows;
+  bool overlaps; /* it is a kernel of its own, which starts in the last wave of the one before */
+} tilemlp_work;
+
+/* ---- The program's passes --------------------------------------------------------------- */
+
+/* A whole row-major tensor. Its data is NULL if the pass has no use for it. */
+typedef struct tilemlp_tensor {
+  char *data;
+  int64_t stride, element_bytes;
+} tilemlp_tensor;
+
+typedef struct tilemlp_range {
+  int64_t start, count;
+} tilemlp_range;
+
+/* One forward or backward. */
+typedef struct tilemlp_call {
+  const tilemlp_plan *plan;
+  const tilemlp_args *args;
+  tilemlp_queue queue;
+  uint32_t results;
+  int64_t tokens, kept_tokens, units;
+  tilemlp_tensor x, y, dy, dx, weights[TILEMLP_MAX_PARAMS], grads[TILEMLP_MAX_PARAMS];
+  tilemlp_tensor buffers[TILEMLP_MAX_BUFFERS], saved[TILEMLP_MAX_BUFFERS];
+  char *body; /* the workspace after staging */
+} tilemlp_call;
+
+/* A tile of tokens by a block of units, and where they lie in buffers that hold only one. */
+typedef struct tilemlp_tile {
+  tilemlp_range tokens, units;
+  tilemlp_range buffer_tokens, buffer_units;
+  bool kept; /* under tilemlp_split_at_kept(): forward saves these tokens' buffers */
+} tilemlp_tile;
+
+typedef const char *tilemlp_step(const tilemlp_call *call, const tilemlp_tile *tile);
+
+typedef struct tilemlp_pass {
+  tilemlp_step *start; /* once, on all units and no tokens; may be NULL */
+  tilemlp_step *tile;  /* on every tile and block. Forward has one block. */
+} tilemlp_pass;
+
+static inline bool tilemlp_wants(const tilemlp_call *call, uint32_t needs) {
+  return (call->results & needs) != 0;
+}
+
+static inline tilemlp_matrix tilemlp_window(tilemlp_tensor whole, tilemlp_range rows,
+                                            tilemlp_range cols) {
+  const int64_t offset = ((rows.start * whole.stride) + cols.start) * whole.element_bytes;
+  const tilemlp_matrix window = {whole.data ? whole.data + offset : whole.data, rows.count,
+                                 cols.count, whole.stride, false};
+  return window;
+}
+
+static inline tilemlp_matrix tilemlp_transposed(tilemlp_matrix matrix) {
+  const tilemlp_matrix transposed = {matrix.data, matrix.cols, matrix.rows, matrix.stride, true};
+  return transposed;
+}
+
+/* Runs `step` on a tile's kept tokens, then on the rest. */
+const char *tilemlp_split_at_kept(const tilemlp_call *call, const tilemlp_tile *tile,
+                                  tilemlp_step *step);
+
+/* What one tile and block add to a gradient. */
+typedef struct tilemlp_share {
+  tilemlp_sum sum;
+  bool closes; /* `sum` is an fp32 accumulator's last, to be rounded into `gradient` */
+  tilemlp_sum gradient;
+} tilemlp_share;
+
+/* `index` is into the layer's gradients, and `window` is the share's part of the caller's. */
+tilemlp_share tilemlp_share_of(const tilemlp_call *call, const tilemlp_tile *tile, int index,
+                               tilemlp_matrix window);
+
+/* Follows the launch that adds a share. */
+const char *tilemlp_close(const tilemlp_call *call, const tilemlp_share *share);
+
+/* ---- The layer -------------------------------------------------------------------------- */
+
+#define TILEMLP_TABLE(type)                                                                        \
+  struct {                                                                                         \
+    const type *entries;                                                                           \
+    int count;                                                                                     \
+  }
+
+typedef struct tilemlp_layer {
+  const char *name;
+  uint64_t fingerprint;
+  int64_t hidden, intermediate;
+  tilemlp_dtype dtype;
+  tilemlp_tile_policy tile;
+  int64_t keep;            /* bytes, TILEMLP_KEEP_NONE or TILEMLP_KEEP_ALL */
+  uint32_t keep_needs;     /* the gradients for which keeping saves work */
+  bool keep_binds_weights; /* what was kept is right only beside the very same weights */
+
+  int64_t alignment; /* tiles, blocks, slices and kept tokens are multiples, but for the last */
+  const char *fused_only; /* the arithmetic that has no library path; or NULL */
+
+  bool tiles_outer;         /* a tile's blocks share work, and so must follow each other */
+  int64_t weights_per_unit; /* how many vectors along hidden a unit has */
+
+  TILEMLP_TABLE(tilemlp_parameter) parameters;
+  TILEMLP_TABLE(tilemlp_tie) ties;
+  TILEMLP_TABLE(tilemlp_buffer) buffers, saved;
+  TILEMLP_TABLE(tilemlp_gradient) gradients;
+  TILEMLP_TABLE(tilemlp_work) fused_work, library_work;
+  tilemlp_pass forward, backward;
+  const tilemlp_target *target;
+} tilemlp_layer;
+
+tilemlp_status tilemlp_create(const tilemlp_layer *layer, const tilemlp_config *config,
+                              tilemlp_context **context);
+
+/* A config that states the spec's own type and shapes, at `intermediate` units (0: the spec's). */
+tilemlp_config tilemlp_layer_config(const tilemlp_layer *layer, int64_t intermediate);
+
+/* ---- For the sharding runtime ----------------------------------------------------------- */
+
+const tilemlp_layer *tilemlp_layer_of(const tilemlp_context *context);
+
+/* The parameter that `param` is tied to, or itself. */
+tilemlp_param tilemlp_owner(const tilemlp_layer *layer, tilemlp_param param);
+
+/* Forward or backward on other tokens, without the pass's start. The call before had the same
+ * plan, pass, weights, workspace and stream, it succeeded, and neither the weights nor the
+ * workspace have been written since. */
+tilemlp_status tilemlp_continue_pass(const tilemlp_plan *plan, const tilemlp_args *args,
+                                     bool backward);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

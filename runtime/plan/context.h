@@ -1,0 +1,14 @@
+/* A context: a layer, the slice of it that the caller holds, and its device. */
+#ifndef TILEMLP_PLAN_CONTEXT_H
+#define TILEMLP_PLAN_CONTEXT_H
+
+#include "tilemlp_layer.h"
+
+struct tilemlp_context {
+  const tilemlp_layer *layer;
+  tilemlp_device device;
+  int64_t intermediate;
+  tilemlp_shape shapes[TILEMLP_MAX_PARAMS];
+};
+
+#endif

@@ -1,0 +1,149 @@
+#include "cost.h"
+
+#include "extent.h"
+#include "layout.h"
+
+/* On a power-limited card an idle multiprocessor lets the busy ones clock higher, so a partly
+ * filled wave costs less than a full one. */
+static const double IDLE_COST = 0.7;
+
+/* Products that start together. Workers take their items longest first, each as it comes free. */
+typedef struct launch {
+  struct {
+    double items, seconds; /* how many, and how long each */
+  } products[TILEMLP_MAX_PRODUCTS];
+  int count;
+  double bytes, launches;
+} launch;
+
+static void add_work(launch *into, const tilemlp_machine *machine, const tilemlp_work *work,
+                     const tilemlp_lengths *lengths) {
+  const int64_t m = length_of(work->m, lengths);
+  const int64_t n = length_of(work->n, lengths);
+  const int64_t k = length_of(work->k, lengths);
+  const double elements = ((double)(m + n) * (double)k) + ((double)m * (double)n);
+  into->bytes += elements * (double)work->element_bytes;
+  into->launches = work->overlaps ? 1.5 : 1;
+  if (k == 0) return;
+  const int64_t across = ceil_div(n, machine->item_cols);
+
+  /* Items may be narrower to fit, but only a little. */
+  const int64_t cols = larger(ceil_div(n, across), machine->item_cols * 7 / 8);
+  const double operations = 2 * (double)(machine->item_rows * cols) * (double)k;
+  const double seconds =
+      machine->item_seconds + (operations * (double)machine->workers / machine->flops);
+  int at = into->count++;
+  for (; at > 0 && into->products[at - 1].seconds < seconds; at--) {
+    into->products[at] = into->products[at - 1];
+  }
+  into->products[at].items = (double)(ceil_div(m, machine->item_rows) * across);
+  into->products[at].seconds = seconds;
+}
+
+/* Workers that come free at the same time. A product's last items split one such team in two. */
+typedef struct team {
+  double workers, free_at;
+} team;
+
+/* When the last item of a launch ends, and through `busy` when the average worker does. */
+static double makespan(const launch *from, double workers, double *busy) {
+  team teams[TILEMLP_MAX_PRODUCTS + 1] = {{workers, 0}};
+  int team_count = 1;
+  double end = 0;
+  *busy = 0;
+  for (int p = 0; p < from->count; p++) {
+    const double each = from->products[p].seconds;
+    double left = from->products[p].items;
+    *busy += left * each / workers;
+    while (left > 0) {
+      team *first = teams;
+      for (team *other = teams; other < teams + team_count; other++) {
+        if (other->free_at < first->free_at) first = other;
+      }
+      if (left < first->workers) {
+        teams[team_count++] = (team){first->workers - left, first->free_at};
+        first->workers = left;
+      }
+
+      /* A team may take at once the rounds that end well before the average worker does. */
+      const double ahead = (*busy - first->free_at) / each - 1;
+      const double most = left / first->workers;
+      const double rounds = (double)larger(1, (int64_t)(ahead < most ? ahead : most));
+      left -= rounds * first->workers;
+      first->free_at += rounds * each;
+      if (first->free_at > end) end = first->free_at;
+    }
+  }
+  return end;
+}
+
+static double launch_cost(const launch *from, const tilemlp_machine *machine) {
+  double busy = 0;
+  const double end = makespan(from, (double)machine->workers, &busy);
+  return (from->launches * machine->launch_seconds) + busy + (IDLE_COST * (end - busy)) +
+         (from->bytes / machine->bytes_per_second);
+}
+
+/* Every tile is taken to have the same share of kept tokens. */
+static double tile_cost(const tilemlp_plan *plan, uint32_t results, int64_t rows, int64_t units) {
+  if (rows == 0 || units == 0) return 0;
+  const tilemlp_layer *layer = plan->context->layer;
+  const tilemlp_work *work = plan->fused ? layer->fused_work.entries : layer->library_work.entries;
+  const int count = plan->fused ? layer->fused_work.count : layer->library_work.count;
+  const int64_t tokens = plan->options.tokens;
+  const tilemlp_lengths lengths = lengths_of(rows, tokens, units, plan->context->intermediate);
+  const double kept = (double)plan->kept_rows / (double)tokens;
+  const double shares[] = {
+      [TILEMLP_ALL_ROWS] = 1, [TILEMLP_KEPT] = kept, [TILEMLP_RECOMPUTED] = 1 - kept};
+
+  double seconds = 0;
+  launch together = {0};
+  for (int i = 0; i < count; i++) {
+    if (!(work[i].needs & results) || shares[work[i].rows] == 0) continue;
+    add_work(&together, machine_of(plan), &work[i], &lengths);
+    int next = i + 1;
+    while (next < count && !(work[next].needs & results)) next++;
+    if (next < count && work[next].launch == work[i].launch) continue;
+    seconds += shares[work[i].rows] * launch_cost(&together, machine_of(plan));
+    together = (launch){0};
+  }
+  return seconds;
+}
+
+static double block_cost(const tilemlp_plan *plan, uint32_t results, int64_t rows, int64_t units) {
+  const int64_t whole_tiles = plan->options.tokens / rows;
+  return ((double)whole_tiles * tile_cost(plan, results, rows, units)) +
+         tile_cost(plan, results, plan->options.tokens % rows, units);
+}
+
+double tilemlp_pass_cost(const tilemlp_plan *plan, uint32_t results, int64_t rows, int64_t block) {
+  const int64_t units = plan->context->intermediate;
+  const int64_t whole_blocks = units / block;
+  return ((double)whole_blocks * block_cost(plan, results, rows, block)) +
+         block_cost(plan, results, rows, units % block);
+}
+
+/* Summing a gradient in several launches costs more than writing it once in each. */
+double tilemlp_sums_cost(const tilemlp_plan *plan, const tilemlp_schedule *schedule,
+                         const tilemlp_layout *layout) {
+  const tilemlp_context *context = plan->context;
+  const tilemlp_machine *machine = machine_of(plan);
+  const int64_t tokens = plan->options.tokens;
+  const tilemlp_lengths all =
+      lengths_of(tokens, tokens, context->intermediate, context->intermediate);
+  double seconds = 0;
+  for (int i = 0; i < context->layer->gradients.count; i++) {
+    const tilemlp_gradient *gradient = &context->layer->gradients.entries[i];
+    if (!(plan->gradients & TILEMLP_FOR(gradient->result))) continue;
+    const double elements =
+        (double)length_of(gradient->rows, &all) * (double)length_of(gradient->cols, &all);
+    const double passes = (double)(tilemlp_contributions(plan, schedule, gradient) - 1);
+    const int scratch_bytes = layout->sums[i].bytes;
+    const double bytes_each = scratch_bytes == 1 ? machine->carry_bytes : 6;
+
+    /* An accumulator is also read out at the end, by a pass that nothing hides. */
+    const double rounding = scratch_bytes == 4 ? 8 / context->device.library.bytes_per_second : 0;
+    seconds += elements * ((passes * bytes_each / machine->bytes_per_second) + rounding);
+  }
+  return seconds;
+}

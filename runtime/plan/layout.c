@@ -1,0 +1,106 @@
+#include "layout.h"
+
+#include "extent.h"
+
+static int64_t place_buffer(const tilemlp_buffer *buffer, const tilemlp_lengths *lengths,
+                            char *data, tilemlp_tensor *tensor) {
+  const int64_t stride = length_of(buffer->cols, lengths);
+  if (tensor) *tensor = (tilemlp_tensor){data, stride, buffer->element_bytes};
+  return length_of(buffer->rows, lengths) * stride * buffer->element_bytes;
+}
+
+int64_t tilemlp_place_buffers(const tilemlp_plan *plan, const tilemlp_schedule *schedule,
+                              uint32_t results, char *start, tilemlp_tensor *tensors) {
+  const tilemlp_context *context = plan->context;
+  const int64_t tokens = plan->options.tokens;
+  const tilemlp_lengths lengths =
+      lengths_of(schedule->rows, tokens, schedule->block, context->intermediate);
+  int64_t end = 0;
+  for (int i = 0; i < context->layer->buffers.count; i++) {
+    const tilemlp_buffer *buffer = &context->layer->buffers.entries[i];
+    const uint32_t needs = buffer->needs | (plan->kept_rows < tokens ? buffer->recompute_needs : 0);
+    if (needs != TILEMLP_ALWAYS && !(needs & results)) continue;
+    end += place_buffer(buffer, &lengths, start ? start + end : NULL, tensors ? tensors + i : NULL);
+  }
+  return end;
+}
+
+int64_t tilemlp_place_saved(const tilemlp_context *context, int64_t rows, char *start,
+                            tilemlp_tensor *tensors) {
+  const tilemlp_lengths lengths = lengths_of(0, rows, 0, context->intermediate);
+  int64_t end = 0;
+  for (int i = 0; i < context->layer->saved.count; i++) {
+    end += place_buffer(&context->layer->saved.entries[i], &lengths, start ? start + end : NULL,
+                        tensors ? tensors + i : NULL);
+  }
+  return end;
+}
+
+int64_t tilemlp_contributions(const tilemlp_plan *plan, const tilemlp_schedule *schedule,
+                              const tilemlp_gradient *gradient) {
+  if (gradient->rows.axis == TILEMLP_TILE) {
+    return ceil_div(plan->context->intermediate, schedule->block);
+  }
+  return ceil_div(plan->options.tokens, schedule->rows);
+}
+
+/* Staging grows with the rest, so that a small budget is not spent on it. The fused path needs it
+ * only for its counters, and for calls that fall back to the library. */
+static void add_staging(const tilemlp_plan *plan, tilemlp_layout *layout, int64_t other_bytes) {
+  const tilemlp_machine *machine = machine_of(plan);
+  const int64_t share = other_bytes / (plan->fused ? 64 : 8);
+  const int64_t bytes = larger(machine->min_staging, smaller(share, machine->max_staging));
+  layout->staging_bytes = round_up(bytes, TILEMLP_WORKSPACE_ALIGN);
+
+  /* The last term lets the caller's pointer have any alignment. */
+  layout->total_bytes = layout->staging_bytes + other_bytes + TILEMLP_WORKSPACE_ALIGN;
+}
+
+static int64_t library_forward_bytes(const tilemlp_plan *plan, int64_t rows) {
+  const tilemlp_schedule schedule = {.rows = rows, .block = plan->context->intermediate};
+  return tilemlp_place_buffers(plan, &schedule, forward_results(false), NULL, NULL);
+}
+
+/* There is always room to fall back to the library, if only by one token at a time. */
+tilemlp_layout tilemlp_forward_layout(const tilemlp_plan *plan, const tilemlp_schedule *schedule) {
+  const uint32_t results = forward_results(plan->fused);
+  const int64_t bytes = tilemlp_place_buffers(plan, schedule, results, NULL, NULL);
+  tilemlp_layout layout = {0};
+  add_staging(plan, &layout, larger(bytes, library_forward_bytes(plan, 1)));
+  return layout;
+}
+
+tilemlp_schedule tilemlp_fallback_schedule(const tilemlp_plan *plan) {
+  const int64_t fixed = library_forward_bytes(plan, 0);
+  const int64_t room =
+      plan->workspace_bytes - plan->forward_layout.staging_bytes - TILEMLP_WORKSPACE_ALIGN - fixed;
+  tilemlp_schedule schedule = plan->forward;
+  schedule.rows = smaller(schedule.rows, room / larger(1, library_forward_bytes(plan, 1) - fixed));
+  return schedule;
+}
+
+tilemlp_layout tilemlp_backward_layout(const tilemlp_plan *plan, const tilemlp_schedule *schedule) {
+  const tilemlp_layer *layer = plan->context->layer;
+  const int64_t tokens = plan->options.tokens;
+  const int64_t units = plan->context->intermediate;
+
+  /* A sum is open along the whole of the inner loop's axis, and one step of the outer loop's. */
+  const tilemlp_lengths open = schedule->blocks_outer
+                                   ? lengths_of(tokens, tokens, schedule->block, units)
+                                   : lengths_of(schedule->rows, tokens, units, units);
+  tilemlp_layout layout = {0};
+  int64_t end = tilemlp_place_buffers(plan, schedule, plan->gradients, NULL, NULL);
+  for (int i = 0; i < layer->gradients.count; i++) {
+    const tilemlp_gradient *gradient = &layer->gradients.entries[i];
+    if (tilemlp_dtype_bytes(wanted_type(plan, gradient->result)) != 2) continue;
+    if (tilemlp_contributions(plan, schedule, gradient) < 2) continue;
+    tilemlp_open_sum *sum = &layout.sums[i];
+    sum->bytes = gradient->small ? 4 : schedule->sum_bytes;
+    if (sum->bytes == 1 && has_lasting_carry(plan, gradient->result)) continue;
+    sum->offset = round_up(end, TILEMLP_WORKSPACE_ALIGN);
+    sum->stride = length_of(gradient->cols, &open);
+    end = sum->offset + (length_of(gradient->rows, &open) * sum->stride * sum->bytes);
+  }
+  add_staging(plan, &layout, end);
+  return layout;
+}
