@@ -34,7 +34,12 @@ end
 function c.hanging(open, items, close, width)
   local words = {}
   for i, item in ipairs(items) do
-    words[i] = item .. (i < #items and "," or close)
+    -- A conditional may be broken between its parts.
+    local parts = (item .. (i < #items and "," or close)):gsub(" ([?:]) ", "\n%1 ")
+    local is_long = #parts + #open > width
+    for part in (is_long and parts or parts:gsub("\n", " ")):gmatch("[^\n]+") do
+      words[#words + 1] = part
+    end
   end
   return text.fill(words, open, (" "):rep(#open > 8 and 4 or #open), width)
 end
