@@ -5,7 +5,7 @@
 #   sanitize   the same under ASan and UBSan
 #   gpu        the cuda target, for the card in this machine
 #   nvcc       the cuda target as a bundle builds by default, with warnings as errors; not run
-#   trainer    likewise, under a trainer's flags
+#   trainer    likewise, under a trainer's flags and for every other card
 
 FLAVOR ?= cpu
 SPECS ?= $(basename $(notdir $(wildcard tests/specs/*.lua)))
@@ -39,7 +39,9 @@ ifeq ($(target),cuda)
 strict := -O3 -Xcompiler=-Wall,-Wextra,-Werror -Werror=all-warnings -Xptxas=-v
 nvcc_flags_gpu := -O3 -lineinfo
 nvcc_flags_nvcc := $(strict) --threads 2
-nvcc_flags_trainer := $(strict) -arch=sm_90 --use_fast_math
+other_cards = $(filter sm_86 sm_89 sm_100 sm_120,$(shell $(CUDA_HOME)/bin/nvcc --list-gpu-code))
+nvcc_flags_trainer = $(strict) --use_fast_math \
+  $(foreach n,80 90 $(other_cards:sm_%=%),-gencode=arch=compute_$(n),code=sm_$(n))
 ifeq ($(FLAVOR)$(CUDA_ARCH),gpu)
 CUDA_ARCH := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
   | sed -n '1{s/\.//; s/^90$$/90a/; /^[0-9]/p}')

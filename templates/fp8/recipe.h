@@ -23,6 +23,8 @@
 #define SPREAD 4.0F
 #define HEADROOM 256.0F
 
+/* NOLINTBEGIN(misc-use-internal-linkage): C has no namespaces. */
+
 /* Index 0 is the gate and 1 is up. Without a gate, both are up. */
 typedef struct unit_size {
   float norms[2], biases[2], down_norm;
@@ -32,6 +34,8 @@ typedef struct unit_size {
 typedef struct limits {
   float value, grads[2];
 } limits;
+
+/* NOLINTEND(misc-use-internal-linkage) */
 
 /* The scale that brings `largest` to the last code, and what multiplies a value to give its code.
  * A scale too small to invert gives codes of zero. A NaN or infinite one stays in the scale, from

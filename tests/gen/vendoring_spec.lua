@@ -149,6 +149,35 @@ int main(void) {
   end)
 end)
 
+describe("a trainer's own nvcc command", function()
+  if not support.has("nvcc") then
+    return pending("skipped: nvcc is not on PATH")
+  end
+  local NVCC = "nvcc -std=c++17 -Werror=all-warnings -Ib -Ib/runtime -ptx b/mlp_cuda.cu "
+  local scratch
+  before_each(function()
+    scratch = support.scratch()
+  end)
+  after_each(function()
+    scratch:remove()
+  end)
+
+  it("is told what plain sm_90 loses, and goes on", function()
+    scratch:write("mlp.lua", support.spec())
+    scratch:succeeds("tilemlp generate mlp.lua -o b --target cuda")
+    support.contains(scratch:succeeds(NVCC .. "-arch=sm_90"), "loses the fused kernels")
+  end)
+
+  it("gives the same code under --use_fast_math --ftz=false", function()
+    local formula = "function(g, u) return log(1 + exp(g)) * erf(u) + tanh(g) / (2 + u * u) end"
+    scratch:write("mlp.lua", support.spec('dtype = "fp32", activation = ' .. formula))
+    scratch:succeeds("tilemlp generate mlp.lua -o b --target cuda")
+    scratch:succeeds(NVCC .. "-arch=sm_80 -o exact")
+    scratch:succeeds(NVCC .. "-arch=sm_80 -o fast --use_fast_math --ftz=false")
+    scratch:succeeds("sed -i /_GLOBAL__N/d exact fast && cmp exact fast")
+  end)
+end)
+
 describe("an installation", function()
   local scratch
   before_each(function()

@@ -39,7 +39,7 @@ static void run_with_tokens(const problem *p, int64_t tokens, tilemlp_dtype grad
 static void sums_over_tokens_keep_their_tails(void **state) {
   (void)state;
   if (tested_layer()->fp8) skip_because("an FP8 layer has no library path");
-  if (tested_layer()->hidden > 2048) skip_because("the sweep over depths is left to narrow layers");
+  if (!device_is_gpu() && !is_small_layer()) skip_because("on the CPU it is left to small layers");
   const int64_t units = tested_layer()->intermediate;
   const int64_t depths[] = {1024, 3072, 4096, 8192, 16384};
   const int64_t tails[] = {1, 8, 33, 63};
@@ -58,9 +58,8 @@ static void sums_over_tokens_keep_their_tails(void **state) {
 
 static void sums_over_units_keep_their_tails(void **state) {
   (void)state;
-  const int64_t widths[] = {1032, 3073, 4159};
-  if (tested_layer()->intermediate < widths[2])
-    skip_because("wide_units_bf16 has the units for it");
+  const int64_t widths[] = {961, 968, 1023};
+  if (tested_layer()->intermediate < 1024) skip_because("deep sums over units need 1,024 of them");
   for (int i = 0; i < 3; ++i) {
     problem p = problem_draw(tested_layer(), 8, widths[i], 43);
     problem_solve(&p);

@@ -8,10 +8,11 @@ namespace {
 /* A block owns a strip of columns from top to bottom, so the order of additions is fixed. */
 constexpr int kStripChunks = 2, kStripRows = 512, kStripCols = kStripChunks * kChunk;
 
-DEVICE void sum_strip(const tilemlp_sum &sum, const tilemlp_matrix &in, float scale,
-                      int64_t strip) {
+__global__ void __launch_bounds__(kStripChunks *kStripRows)
+    sum_columns_kernel(const tilemlp_sum sum, const tilemlp_matrix in, float scale,
+                       int64_t first_strip) {
   __shared__ float partial[kStripRows][kStripCols + 1];
-  const int64_t col = (strip * kStripCols) + (int64_t{threadIdx.x} * kChunk);
+  const int64_t col = ((first_strip + blockIdx.x) * kStripCols) + (int64_t{threadIdx.x} * kChunk);
   float totals[kChunk] = {};
 #pragma unroll 4
   for (int64_t row = threadIdx.y; row < in.rows; row += kStripRows) {
@@ -34,18 +35,15 @@ DEVICE void sum_strip(const tilemlp_sum &sum, const tilemlp_matrix &in, float sc
   }
 }
 
-__global__ void __launch_bounds__(kStripChunks *kStripRows)
-    sum_columns_kernel(const tilemlp_sum sum, const tilemlp_matrix in, float scale) {
-  for (int64_t strip = blockIdx.x; strip * kStripCols < in.cols; strip += gridDim.x) {
-    sum_strip(sum, in, scale, strip);
-    __syncthreads();
-  }
-}
-
 inline const char *sum_columns(const tilemlp_queue *queue, const tilemlp_column_sum *job) {
-  const dim3 grid(blocks_allowed(queue, ceil_div<int64_t>(job->in.cols, kStripCols)));
-  return launch(launch_config(queue, grid, dim3(kStripChunks, kStripRows)), sum_columns_kernel,
-                job->sum, job->in, job->scale);
+  const auto strips = ceil_div<int64_t>(job->in.cols, kStripCols);
+  const int64_t at_once = blocks_allowed(queue, strips);
+  for (int64_t done = 0; done < strips; done += at_once) {
+    const dim3 grid(std::min(at_once, strips - done));
+    TRY(launch(launch_config(queue, grid, dim3(kStripChunks, kStripRows)), sum_columns_kernel,
+               job->sum, job->in, job->scale, done));
+  }
+  return nullptr;
 }
 
 } // namespace

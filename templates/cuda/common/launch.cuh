@@ -49,8 +49,8 @@ inline State &state_of(const tilemlp_queue *queue) {
   return *static_cast<State *>(queue->state);
 }
 
-/* How many of the `wanted` blocks to launch; a kernel's blocks loop over the rest. Blocks spread
- * over the card, so only a grid this small leaves the caller's multiprocessors free. */
+/* How many of the `wanted` blocks may be launched at once. Blocks spread over the card,
+ * so only a grid this small leaves the caller's multiprocessors free. */
 inline int64_t blocks_allowed(const tilemlp_queue *queue, int64_t wanted) {
   const State &state = state_of(queue);
   return state.shares_card ? std::min<int64_t>(wanted, state.multiprocessors) : wanted;
