@@ -234,20 +234,23 @@ def test_no_mlp_is_said_so():
     with pytest.warns(UserWarning, match="changed nothing in this Sequential"):
         report = tilemlp.patch(nn.Sequential(nn.Linear(4, 4), nn.ReLU()))
     assert (report.generated, report.generic) == ([], [])
-    assert "no MLP was patched" in str(report)
+    assert "no MLP was patched: no module holds the two or three linear" in str(report)
 
 
-def test_the_report_shows_a_patch_that_never_ran():
-    model = nn.ModuleList([Gated(), Gated(), Gated()])
+def test_the_headline_counts_what_really_ran():
+    model = nn.ModuleList(Gated() for _ in range(4))
     report = tilemlp.patch(model)
-    model[2].forward = types.MethodType(Gated.forward, model[2])  # as Liger's patch does
-    for index in (0, 0, 2):
+    assert str(report).startswith("tilemlp: 4 generated, 0 generic, 0 skipped\n")
+    model[2].forward = types.MethodType(Gated.forward, model[2])
+    model[3].up.register_forward_hook(lambda *_: None)
+    for index in (0, 0, 2, 3):
         model[index](tokens(3))
     assert str(report).splitlines() == [
-        "tilemlp: 3 generated, 0 generic, 0 skipped",
+        "tilemlp: 1 generated, 1 generic, 1 replaced, 1 unused, 0 skipped",
         "  generated  0: silu, gated; calls: 2 generated",
-        "  generated  1: silu, gated; never ran",
-        "  generated  2: silu, gated; never ran; its forward has since been replaced",
+        "  unused     1: silu, gated; never ran",
+        "  replaced   2: silu, gated; never ran; its forward has since been replaced",
+        "  generic    3: silu, gated; calls: 1 generic (up has a hook, or a forward of its own)",
     ]
 
 
