@@ -5,7 +5,7 @@ import warnings
 from torch import Tensor, nn
 
 from tilemlp import _sharding
-from tilemlp._patching import children
+from tilemlp._patching import children, liger
 from tilemlp._patching.forward import Forward, installed
 from tilemlp._patching.report import Report
 from tilemlp._patching.search import Search
@@ -86,6 +86,7 @@ def patch(
         _require_generated(report)
     for forward in report._forwards.values():
         forward.install()
+    liger.watch(model, (forward.module for forward in report._forwards.values()))
     if not report.generated and not report.generic:
         warnings.warn(
             f"patch changed nothing in this {type(model).__name__}\n{report}", stacklevel=2
@@ -98,6 +99,7 @@ def patch(
 def unpatch(model: nn.Module) -> None:
     """Gives every patched module in `model` its own forward back."""
     require_module(model)
+    liger.stop_watching(model)
     for module in model.modules():
         if forward := installed(module):
             forward.remove()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tilemlp._patching import structure
+from tilemlp._patching import liger, structure
 from tilemlp._patching.formula import Formula, Traced
 from tilemlp._patching.likeness import Memo
 from tilemlp._patching.standin import StandIn
@@ -60,8 +60,8 @@ def _why_not_token_wise(stand_in: StandIn, shape: Structure, training: bool) -> 
 
 
 def _find_formula(stand_in: StandIn, shapes: list[Structure]) -> Finding:
-    if stand_in.other_tensors:
-        return Finding(True, reason=f"it also holds {stand_in.other_tensors[0]}")
+    if others := stand_in.other_tensors():
+        return Finding(True, reason=f"it also holds {others[0]}")
     if shapes[0].outputs != shapes[0].hidden:
         return Finding(True, reason="its output is not as wide as its input")
     problems = []
@@ -109,7 +109,7 @@ def examine(
         return Finding(False, reason=NOT_AN_MLP)
     with probes.laboratory():
         try:
-            stand_in = StandIn(module, forward)
+            stand_in = StandIn(module, liger.without_triton(forward))
         except Exception as error:  # its class may forbid anything
             return Finding(False, reason=f"it cannot be copied ({probes.describe(error)})")
         finding = _examine_each_way(stand_in, shapes)

@@ -1,6 +1,7 @@
 """Walks a model: which of its modules get our forward, and why the others that might do not."""
 
 import itertools
+import re
 
 from torch import nn
 
@@ -10,6 +11,7 @@ from tilemlp._patching.likeness import Memo
 from tilemlp._policy import Policy
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)  # which have no forward
+_MIXER = re.compile(r"(attention|attn|mamba|mixer)(\.|$)", re.IGNORECASE)
 
 
 def _is_routed(name: str, module: nn.Module) -> bool:
@@ -18,9 +20,9 @@ def _is_routed(name: str, module: nn.Module) -> bool:
     return named and "shared" not in last
 
 
-def _is_attention(module: nn.Module) -> bool:
-    """Its sizes may fit an MLP's by chance."""
-    return type(module).__name__.endswith(("Attention", "Attn"))
+def _mixes_tokens(name: str, module: nn.Module) -> bool:
+    """Attention and its like, whose sizes may fit an MLP's by chance."""
+    return _MIXER.search(f"{name}.{type(module).__name__}") is not None
 
 
 def _join(name: str, child: str) -> str:
@@ -67,10 +69,11 @@ class Search:
         if earlier := installed(module):  # what it found no longer holds
             earlier.remove()
 
-        if any(found) or _is_attention(module) or isinstance(module, _CONTAINERS):
+        if any(found) or isinstance(module, _CONTAINERS):
             return any(found)
-        is_alone = len(structure.all_linears(module)) <= 3
-        if is_named or (is_alone and shapes and shapes[0].units > shapes[0].hidden):
+        widens = any(shape.units > shape.hidden for shape in shapes[:1])
+        is_alone = widens and len(structure.all_linears(module)) <= 3
+        if is_named or (is_alone and not _mixes_tokens(name, module)):
             return self._skip(name, forward.finding.reason if forward else recognise.NOT_AN_MLP)
         return self._skip_loose_mlp(name, module)
 
@@ -93,7 +96,7 @@ class Search:
         for (up, (hidden, units)), (down, sizes) in itertools.pairwise(layers):
             owner = up.rpartition(".")[0]
             widens = sizes == (units, hidden) and units > hidden
-            if widens and not _is_attention(module.get_submodule(owner)):
+            if widens and not _mixes_tokens(_join(name, owner), module.get_submodule(owner)):
                 return self._skip(
                     _join(name, owner),
                     f"the MLP is not a module of its own: {type(module).__name__} calls {up} and "

@@ -107,7 +107,7 @@ def _like(tensor: Tensor) -> Tensor:
 
 class StandIn:
     def __init__(self, module: nn.Module, forward: Callable[..., Tensor]) -> None:
-        self.other_tensors: list[str] = []
+        self._tensors: list[tuple[str, str, bool]] = []  # part, name, and whether it is trained
         self.reads: dict[str, set[str]] = {}  # for each part, the attributes that forward has read
         self.root = self._copy(module, "")
         self.forward = functools.partial(forward, self.root)
@@ -119,7 +119,9 @@ class StandIn:
         self.reads[path] = set(attributes(module)) if is_torchs else vars(copy)[_READS]
         for name, value in attributes(module).items():
             if isinstance(value, Tensor):
-                self.other_tensors.append(prefix + name)
+                self._tensors.append(
+                    (path, name, name in module._parameters or value.requires_grad)
+                )
                 vars(copy)[name] = _like(value)
         for name, child in module._modules.items():
             if child is None:
@@ -132,6 +134,14 @@ class StandIn:
             else:
                 copy._modules[name] = self._copy(child, prefix + name)
         return copy
+
+    def other_tensors(self) -> list[str]:
+        """The parameters outside its linear layers, and the buffers that forward has read."""
+        return [
+            f"{path}.{name}".lstrip(".")
+            for path, name, is_trained in self._tensors
+            if is_trained or not self.reads[path].isdisjoint((name, "_buffers"))
+        ]
 
     def set_training(self, training: bool) -> None:
         for part in self.root.modules():

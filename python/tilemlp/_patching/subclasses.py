@@ -17,6 +17,7 @@ _INPUTS, _OUTPUTS = 32, 48  # of the small copy that is run
 _OPERATORS = {"mm", "addmm", "bmm", "add", "sum", "clone", "_unsafe_view", "_to_copy"}
 
 _verdicts: dict[tuple[object, ...], bool] = {}
+_setting_names: dict[type, tuple[str, ...]] = {}  # for torch.compile, which cannot list attributes
 
 
 class _OnlyAProduct(TorchDispatchMode):
@@ -79,15 +80,17 @@ def is_plain(layer: nn.Module) -> bool:
     """The verdict is kept for each forward and each setting of the layer's numbers and flags."""
     if not isinstance(layer, nn.Linear) or layer._modules or _holds_a_slice(layer):
         return False
-    settings = [
-        (name, value)
-        for name, value in vars(layer).items()
-        if isinstance(value, (int, float, str))
-        and not name.startswith(("_", "ds_"))
-        and name != "training"
-    ]
-    key = (type(layer), type(layer).forward, is_stacked(layer), *layer._parameters, *settings)
-    key += (layer.bias is None,)
-    if key not in _verdicts and not torch.compiler.is_compiling():
+    kind, is_compiling = type(layer), torch.compiler.is_compiling()
+    if not is_compiling:
+        _setting_names[kind] = tuple(
+            name
+            for name, value in vars(layer).items()
+            if isinstance(value, (int, float, str))
+            and not name.startswith(("_", "ds_", "applied_pre_backward", "training"))
+        )
+    names = _setting_names.get(kind, ())
+    settings = tuple([getattr(layer, name, None) for name in names])
+    key = (kind, kind.forward, names, settings, tuple(layer._parameters), layer.bias is None)
+    if not is_compiling and key not in _verdicts:
         _verdicts[key] = _examine(layer)
     return _verdicts.get(key, False)
