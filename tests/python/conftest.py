@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 os.environ.setdefault("TILEMLP_CACHE", str(Path(__file__).resolve().parents[2] / "build/python"))
+os.environ["HF_HUB_OFFLINE"] = "1"  # which also stops the telemetry of TRL
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
