@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tilemlp import _sharding
-from tilemlp._patching import children, recognise
+from tilemlp._patching import children, liger, recognise
 from tilemlp._patching.likeness import Memo
 from tilemlp._patching.structure import linear_sizes
 from tilemlp._paths import autograd, generated, generic, replay
@@ -104,7 +104,8 @@ class Forward:
             vars(module)[slot] = (self.rebound or type(module).forward).__get__(module)
 
     def own(self, *args: Any, **kwargs: Any) -> Any:
-        return (self.rebound or type(self.module).forward)(self.module, *args, **kwargs)
+        forward = liger.without_triton(self.rebound or type(self.module).forward)
+        return forward(self.module, *args, **kwargs)
 
     def why_not_generated(self, training: bool = False) -> str | None:
         """As far as the modules tell. `training` asks as if the model were training."""
