@@ -23,7 +23,7 @@ static struct notes {
   cudaError_t error_to_give;
 } seen;
 
-/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl*,misc-use-internal-linkage): the linker's */
+/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl*,misc-use-internal-linkage,*-parentheses) */
 __typeof__(cudaFuncGetAttributes) __real_cudaFuncGetAttributes;
 __typeof__(cudaLaunchKernelExC) __real_cudaLaunchKernelExC;
 __typeof__(cublasSetWorkspace_v2) __real_cublasSetWorkspace_v2;
@@ -61,7 +61,7 @@ cublasStatus_t __wrap_cublasGemmEx_64(cublasHandle_t handle, cublasOperation_t o
   return __real_cublasGemmEx_64(handle, op_a, op_b, m, n, k, alpha, a, a_type, lda, b, b_type, ldb,
                                 beta, c, c_type, ldc, compute, algorithm);
 }
-/* NOLINTEND(bugprone-reserved-identifier,cert-dcl*,misc-use-internal-linkage) */
+/* NOLINTEND(bugprone-reserved-identifier,cert-dcl*,misc-use-internal-linkage,*-parentheses) */
 
 static int forget(void **state) {
   (void)state;
