@@ -1,4 +1,5 @@
 -- Everything that the compiler knows about the `sharding` key.
+local text = require("tilemlp.text")
 local values = require("tilemlp.spec.values")
 
 local sharding = {}
@@ -14,11 +15,71 @@ function sharding.rule(spec, fail)
   end
 end
 
--- A bundle leaves out the files of runtime/ranks/ whose names hold one of `others`.
 local TARGETS = {
-  cpu = { communicator = "mpi", others = { "cuda", "nccl" } },
-  cuda = { communicator = "nccl", others = { "cpu", "mpi" } },
+  cpu = { communicator = "mpi", extension = "_cpu.c" },
+  cuda = { communicator = "nccl", extension = "_cuda.cu" },
 }
+
+-- The folders of runtime/ranks/ that each of these files of a bundle joins, in reading order.
+local JOINED = {
+  ranks = { "transport", "fsdp", "core" },
+  tensor = { "tensor" },
+  quantize = { "quantize" },
+}
+
+--- The sources that stay files of their own, by their names in a bundle.
+---@param target { communicator: string, extension: string }
+---@return table<string, string>
+local function lone_sources(target)
+  local sources = {}
+  for _, path in ipairs({
+    "all_backends.c",
+    "core/layer.c",
+    "quantize/coders" .. target.extension,
+    "transport/device" .. target.extension,
+    "transport/" .. target.communicator .. ".c",
+  }) do
+    sources[path:match("[^/]*$")] = "runtime/ranks/" .. path
+  end
+  return sources
+end
+
+---@param path string
+---@return boolean
+local function is_lone(path)
+  for _, target in pairs(TARGETS) do
+    if lone_sources(target)[path:match("[^/]*$")] == path then
+      return true
+    end
+  end
+  return false
+end
+
+--- Every bundle has all backends, since the first of a program's bundles serves the others too.
+---@param contents tilemlp.Contents
+local function add_runtime(contents)
+  local target, origins = TARGETS[contents.target], contents.origins
+  for _, name in ipairs({ "ranks", target.communicator }) do
+    local header = "runtime/ranks/tilemlp_" .. name .. ".h"
+    origins[header] = header
+  end
+  for name, origin in pairs(lone_sources(target)) do
+    origins["runtime/ranks/" .. name] = origin
+  end
+  local paths = text.sorted_keys(contents.sources)
+  for name, folders in pairs(JOINED) do
+    local includes = {}
+    for _, folder in ipairs(folders) do
+      for _, path in ipairs(paths) do
+        if path:find("^runtime/ranks/" .. folder .. "/[^.]*%.c$") and not is_lone(path) then
+          table.insert(includes, '#include "' .. path .. '"')
+        end
+      end
+    end
+    contents.holes[name .. "_parts"] = includes
+    origins["runtime/ranks/" .. name .. ".c"] = "templates/ranks/" .. name .. ".c.in"
+  end
+end
 
 --- Adds what a sharded spec needs to a bundle, before its templates are rendered.
 ---@param spec tilemlp.Spec
@@ -29,13 +90,7 @@ function sharding.extend(spec, contents)
   if not holes.sharded then
     return
   end
-  contents:copy_folder("runtime/ranks/", "runtime/ranks/")
-  contents:copy_folder("runtime/ranks/core/", "runtime/ranks/core/")
-  for _, word in ipairs(target.others) do
-    for _, path in ipairs(contents:matching("^runtime/ranks/.*" .. word)) do
-      origins[path] = nil
-    end
-  end
+  add_runtime(contents)
   origins[spec.name .. "_ranks.h"] = "templates/ranks/public.h.in"
   origins[spec.name .. "_ranks_check.c"] = "templates/ranks/check.c.in"
   origins["check/launch.h"] = "templates/ranks/launch.h"
@@ -44,6 +99,7 @@ function sharding.extend(spec, contents)
 
   holes.sharding, holes.communicator = spec.sharding, target.communicator
   holes.fsdp, holes.tensor = spec.sharding == "fsdp", spec.sharding == "tensor"
+  holes.add_call = spec.sharding == "ddp" and "add_whole_mlp" or "add_mlp"
   holes.quantized, holes.gather = spec.gather ~= "dtype", spec.gather
   holes.GATHER = spec.gather:upper()
   if holes.quantized then

@@ -82,12 +82,27 @@ typedef struct tilemlp_ranks_config {
   int32_t multiprocessors;     /* the most that the MLPs' kernels may occupy; 0 for all */
   bool tf32;
   bool poison; /* fills released weights with NaN, to find a late read */
+
+  /* If set, it replaces our reduction. It is called once in each step for every parameter that is
+   * not frozen, as soon as its last use is in, and in the same order on every rank. `grad` is this
+   * rank's own sum, and is ready for work on `stream`, which finish waits for. It is called after a
+   * failure too, and should join the trainer's collective even if it then returns one. */
+  tilemlp_status (*emit)(void *state, int32_t parameter, void *grad, void *stream);
+  void *emit_state;
+
+  /* Weights and gradients stay in the trainer's buffers on the device, and nothing is allocated for
+   * them. Neither this nor `emit` goes with fsdp or a tensor axis. */
+  bool borrow;
+
+  /* With grads_in_weights_type: a byte per element keeps what rounding loses between the
+   * micro-batches of a step. */
+  bool lasting_carry;
 } tilemlp_ranks_config;
 
 typedef struct tilemlp_ranks_info {
   size_t size;
   int32_t parameters;     /* physical ones, numbered from 0 */
-  int64_t shard_bytes;    /* weights and gradients that this rank keeps */
+  int64_t shard_bytes;    /* the weights, gradients and carries that are not borrowed */
   int64_t gathered_bytes; /* fsdp: whole weights and gradients of the groups in use, at the peak */
   int64_t exchange_bytes; /* tensor: tiles on their way between ranks */
   bool broken;            /* a wait timed out or a device failed: abort the communicators */
@@ -106,13 +121,17 @@ typedef struct tilemlp_parameter_options {
   const char *name;
 
   /* The whole tensor, on the host or the device, and equal on all ranks. This rank's part is
-   * copied. The address is the tensor's identity, so keep it until everything has been added. */
+   * copied. A tensor with the address and the values of an earlier one is a tie, so keep each until
+   * everything has been added, or set `distinct`. Under config.borrow this is the live tensor. */
   const void *values;
   tilemlp_shape shape;
   bool transposed; /* `values` holds the transpose of `shape`, and so will weights and gradients */
   tilemlp_dtype dtype;
   bool frozen;
   int32_t group; /* equal numbers are gathered together; 0 for a group of its own */
+
+  void *grad;    /* config.borrow: where the gradient goes. Unused if frozen. */
+  bool distinct; /* this is a new tensor, even at an address that an earlier one had */
 } tilemlp_parameter_options;
 
 /* A tensor that is already there is a tie: it keeps its number, its name, its group and the
@@ -129,6 +148,10 @@ typedef struct tilemlp_mlp_options {
   bool frozen[TILEMLP_MAX_PARAMS];
   bool no_dx; /* nothing before this MLP needs a gradient */
   int32_t group;
+
+  void *grads[TILEMLP_MAX_PARAMS];
+  void *carries[TILEMLP_MAX_PARAMS]; /* config.borrow with lasting_carry: a byte per element */
+  bool distinct;
 } tilemlp_mlp_options;
 
 /* What <name>_add_mlp() passes on. */
@@ -140,6 +163,10 @@ typedef struct tilemlp_bundle {
 
 tilemlp_status tilemlp_ranks_add_mlp(tilemlp_ranks *ranks, tilemlp_bundle bundle,
                                      const tilemlp_mlp_options *options, int32_t *mlp);
+
+/* The same for a ddp bundle. It links no code for a tensor axis or for gathers in FP8. */
+tilemlp_status tilemlp_ranks_add_whole_mlp(tilemlp_ranks *ranks, tilemlp_bundle bundle,
+                                           const tilemlp_mlp_options *options, int32_t *mlp);
 
 /* A spec's `gather`: what fsdp sends of an MLP's weights. Its biases always go as they are. */
 typedef enum tilemlp_gather {
@@ -158,7 +185,7 @@ tilemlp_status tilemlp_ranks_add_mlp_as(tilemlp_ranks *ranks, tilemlp_bundle bun
 typedef struct tilemlp_shard {
   size_t size;
   const char *name;     /* valid until something more is added */
-  const void *values;   /* the address that it was added with; never read again */
+  const void *values;   /* the address that it was added with */
   void *weights, *grad; /* grad is NULL if frozen */
   tilemlp_dtype dtype, grad_dtype;
   int64_t count; /* elements; may be 0 */
@@ -216,7 +243,7 @@ typedef enum tilemlp_pass {
   TILEMLP_BACKWARD
 } tilemlp_pass;
 
-/* Leave out args->weights, grads and stream. y and dx have the weights' type. */
+/* Leave out args->weights, grads, carries and stream. y and dx have the weights' type. */
 tilemlp_status tilemlp_run_mlp(tilemlp_batch *batch, int32_t mlp, tilemlp_pass pass,
                                const tilemlp_args *args);
 

@@ -31,6 +31,23 @@ static inline _Noreturn void abort_ranks(const char *what, const char *why) {
 #include "ranks/tilemlp_nccl.h"
 
 #include <sched.h>
+#include <string.h>
+
+/* A launcher may show each rank only its own card, so cards are told apart by their UUIDs. */
+static inline bool any_share_a_card(MPI_Comm host, int device) {
+  struct cudaDeviceProp card;
+  const cudaError_t error = cudaGetDeviceProperties(&card, device);
+  if (error != cudaSuccess) abort_ranks("CUDA", cudaGetErrorString(error));
+  cudaUUID_t *cards = calloc((size_t)ranks_in(host), sizeof *cards);
+  if (!cards) abort_ranks("calloc", "out of memory");
+  MPI_Allgather(&card.uuid, sizeof *cards, MPI_BYTE, cards, sizeof *cards, MPI_BYTE, host);
+  bool shared = false;
+  for (int i = 0; i < ranks_in(host); i++) {
+    for (int j = 0; j < i; j++) shared |= memcmp(&cards[i], &cards[j], sizeof *cards) == 0;
+  }
+  free(cards);
+  return shared;
+}
 
 /* Returns whether ranks have to share a GPU. NCCL allows that only if it takes them for different
  * hosts, and then it talks over sockets: right, but slow. */
@@ -43,14 +60,15 @@ static inline bool start_ranks(void) {
   if (error == cudaSuccess) error = cudaSetDevice(rank_in(host) % devices);
   if (error != cudaSuccess) abort_ranks("CUDA", cudaGetErrorString(error));
 
-  const bool shared = devices < ranks_in(host);
+  const bool shared = any_share_a_card(host, rank_in(host) % devices);
+  const bool one_host = ranks_in(host) == ranks_in(MPI_COMM_WORLD);
   MPI_Comm_free(&host);
   if (!shared) return false;
   char name[32];
   (void)snprintf(name, sizeof name, "tilemlp-rank-%d", rank_in(MPI_COMM_WORLD));
   setenv("NCCL_HOSTID", name, 1);
-  setenv("NCCL_SOCKET_IFNAME", "lo", 0);
-  setenv("NCCL_IB_DISABLE", "1", 0);
+  if (one_host) setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+  if (one_host) setenv("NCCL_IB_DISABLE", "1", 0);
   return true;
 }
 

@@ -1,37 +1,11 @@
 /* Whatever goes wrong on one rank, every rank hears of it, and the weights stay as they were. */
 #include "ranks/suites.h"
 
+#include "ranks/trial.h"
 #include "support/device.h"
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
-
-static bool is_culprit(void) {
-  return everyone.rank == everyone.ranks - 1;
-}
-
-static void expect_status(tilemlp_status status, tilemlp_code code, const char *words) {
-  if (status.code == code && strstr(status.message, words)) return;
-  complain("rank %d: got %d \"%s\", not %d \"%s\"", everyone.rank, status.code, status.message,
-           code, words);
-}
-
-/* The last rank gets its own code, and the others hear that a peer failed. */
-static void expect_blame(tilemlp_status status, tilemlp_code own_code, const char *cause) {
-  char culprit[32];
-  snprintf(culprit, sizeof culprit, "rank %d", everyone.ranks - 1);
-  expect_status(status, is_culprit() ? own_code : TILEMLP_PEER_ERROR, culprit);
-  expect_status(status, status.code, cause);
-}
-
-static tilemlp_status try_to_agree(const model *m, tilemlp_batch_options options) {
-  tilemlp_batch *batch = NULL;
-  const tilemlp_status status = tilemlp_ranks_agree(m->ranks, &options, &batch);
-  EXPECT((batch != NULL) == (status.code == TILEMLP_OK));
-  if (batch) tilemlp_ranks_finish(batch);
-  return status;
-}
 
 static void expect_difference(model *m, tilemlp_ranks_config config, const char *cause) {
   require_ok("start", model_start(m, config));
@@ -96,37 +70,6 @@ void gathers_that_differ(void) {
   model_destroy(m);
 }
 
-/* A micro-batch of the first MLP alone, for tests that make their own calls. */
-typedef struct trial {
-  pass memory;
-  tilemlp_batch *batch;
-  tilemlp_args args;
-} trial;
-
-static trial begin_with(model *m, tilemlp_batch_options options) {
-  trial run = {.args = TILEMLP_INIT(tilemlp_args)};
-  tilemlp_batch_info info = TILEMLP_INIT(tilemlp_batch_info);
-  require_ok("agree", tilemlp_ranks_agree(m->ranks, &options, &run.batch));
-  require_ok("describe", tilemlp_batch_describe(run.batch, &info));
-  const int64_t bytes = options.tokens * m->hidden * 4;
-  run.args.x = run.args.dy = pass_buffer(&run.memory, bytes);
-  run.args.y = run.args.dx = pass_buffer(&run.memory, bytes);
-  run.args.workspace = pass_buffer(&run.memory, run.args.workspace_bytes = info.workspace_bytes);
-  return run;
-}
-
-static trial begin(model *m) {
-  tilemlp_batch_options options = in_tiles(TILEMLP_TILE_COUNT, everyone.slow ? 1 : 2);
-  options.tokens = 8;
-  return begin_with(m, options);
-}
-
-static tilemlp_status end(trial *run) {
-  const tilemlp_status status = tilemlp_ranks_finish(run->batch);
-  for (int i = 0; i < run->memory.buffer_count; i++) device_free(run->memory.buffers[i]);
-  return status;
-}
-
 static void spoil_a_step(model *m, tilemlp_pass when, tilemlp_code code, const char *cause) {
   trial run = begin(m);
   for (int which = TILEMLP_FORWARD; which <= TILEMLP_BACKWARD; which += TILEMLP_BACKWARD) {
@@ -160,6 +103,7 @@ void one_bad_rank(void) {
     expect_same_weights(m);
 
     /* Nothing of the failed steps is left in the next. */
+    m->emitted.count = 0;
     train(m, tokens_for(UNEVEN), in_tiles(TILEMLP_TILE_COUNT, 1));
     model_destroy(m);
   }
@@ -253,6 +197,23 @@ void overlaps_are_refused(void) {
                 "the spec does not tie them");
   EXPECT(describe_ranks(m).parameters == 0);
   model_destroy(m);
+}
+
+/* A kernel's first launch would wait for that collective with no timeout, so the runtime looks
+ * first. */
+void a_first_call_behind_a_stuck_collective(void) {
+  for (backend which = FSDP; which <= TENSOR; which += TENSOR - FSDP) {
+    set_scene("%s", backend_name(which));
+    model *m = chain_of(PLAIN, 1);
+    require_ok("start", model_start(m, config_for(which)));
+    trial run = begin(m);
+    everyone.peer_is_dead = everyone.dry = true;
+    expect_status(tilemlp_run_mlp(run.batch, 0, TILEMLP_FORWARD, &run.args), TILEMLP_DEVICE_ERROR,
+                  "a peer is dead");
+    expect_status(end(&run), TILEMLP_DEVICE_ERROR, "a peer is dead");
+    everyone.peer_is_dead = everyone.dry = false;
+    model_destroy(m);
+  }
 }
 
 void a_rank_never_arrives(void) {

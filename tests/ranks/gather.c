@@ -9,6 +9,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#ifdef __SSE__
+#include <xmmintrin.h>
+#endif
 
 static const tilemlp_gather FP8 = TILEMLP_GATHER_FP8, MXFP8 = TILEMLP_GATHER_MXFP8;
 static const char *const format_names[] = {"dtype", "fp8", "mxfp8"};
@@ -46,7 +49,7 @@ static tilemlp_shard shard_of(const model *m, const tensor *one, int32_t *number
   }
 }
 
-/* Elements in a padded shard: whole bands of 32 rows, or multiples of 8. */
+/* Elements in a padded shard: a multiple of 32 rows, or of 8. */
 static int64_t padded_count(const tensor *one, sharing how) {
   const int64_t quantum = how == WHOLE_TENSOR ? 8 : 32 * one->shape.cols;
   return divide_up(count_of(one), everyone.ranks * quantum) * quantum;
@@ -86,14 +89,29 @@ static bool has_brought(const tilemlp_collective *sent, const tensor *one, shari
   return same;
 }
 
+/* The thread flushes subnormal numbers meanwhile, as in a trainer that is linked with -ffast-math.
+ */
+static void acquire_flushing(tilemlp_batch *batch, int32_t number, tilemlp_pass pass,
+                             const void **lent) {
+  void *grad = NULL;
+#ifdef __SSE__
+  const unsigned usual = _mm_getcsr(), flushing = 0x8040;
+  _mm_setcsr(usual | flushing);
+#endif
+  require_ok("acquire", tilemlp_acquire(batch, number, pass, lent, &grad));
+#ifdef __SSE__
+  EXPECT((_mm_getcsr() & flushing) == flushing);
+  _mm_setcsr(usual);
+#endif
+}
+
 /* Checks the bytes that came for a weight, and the values that a pass sees. Counts their NaNs. */
 static int64_t expect_gathered(const model *m, tilemlp_batch *batch, const tensor *one,
                                tilemlp_pass pass, sharing how) {
   int32_t number = 0;
   const tilemlp_shard shard = shard_of(m, one, &number);
   const void *lent = NULL;
-  void *grad = NULL;
-  require_ok("acquire", tilemlp_acquire(batch, number, pass, &lent, &grad));
+  acquire_flushing(batch, number, pass, &lent);
   double *actual = fetch(lent, m->dtype, count_of(one));
   double *whole = fetch(one->weights, m->dtype, count_of(one));
   rounded expected = {0};

@@ -18,7 +18,8 @@ static model *language_model(layer_id which) {
 static void one_step(backend which, layer_id layer, int tiles, spread how, bool mean) {
   set_scene("%s, %s, %d tiles, token spread %d", backend_name(which), layers[layer].name, tiles,
             how);
-  model *m = everyone.slow ? chain_of(layer, 1) : language_model(layer);
+  const bool borrows = which == BORROWING || which == EMITTING;
+  model *m = everyone.slow && !borrows ? chain_of(layer, 1) : language_model(layer);
   tilemlp_ranks_config config = config_for(which);
   config.mean = mean;
   require_ok("start", model_start(m, config));
@@ -31,12 +32,15 @@ void backends_match_one_process(void) {
     layer_id layer;
     int tiles;
     spread how;
-  } sample[BACKENDS] = {{PAIRED, 2, SOME_EMPTY},    {PLAIN, 4, SOME_EMPTY}, {TIED, 1, UNEVEN},
-                        {STACKED, 4, SOME_EMPTY},   {PAIRED, 1, UNEVEN},    {PLAIN, 2, UNEVEN},
-                        {ALTERNATE_ROWS, 2, UNEVEN}};
+  } sample[BACKENDS] = {
+      {PAIRED, 2, SOME_EMPTY},  {PLAIN, 4, SOME_EMPTY}, {TIED, 1, UNEVEN},
+      {STACKED, 2, SOME_EMPTY}, {TIED, 2, SOME_EMPTY},  {STACKED, 4, SOME_EMPTY},
+      {PAIRED, 1, UNEVEN},      {PLAIN, 2, UNEVEN},     {ALTERNATE_ROWS, 2, UNEVEN}};
   for (int which = 0; which < everyone.backends; which++) {
     one_step(which, sample[which].layer, sample[which].tiles, sample[which].how, which % 2 == 0);
-    for (int i = 0; !everyone.slow && i < NARROW * 3 * SPREADS; i++) {
+    const int stride =
+        which == BORROWING || which == EMITTING ? 7 : 1; /* they compute as ddp does */
+    for (int i = 0; !everyone.slow && i < NARROW * 3 * SPREADS; i += stride) {
       one_step(which, i % NARROW, 1 << (i / NARROW % 3), i / NARROW / 3, i % 2 == 1);
     }
   }
@@ -68,7 +72,7 @@ static void three_around_an_evaluation(model *m) {
 void micro_batches_and_optimizer_steps(void) {
   const int sampled = everyone.backends == BACKENDS ? TENSOR_FSDP : FSDP;
   for (int which = 0; which < everyone.backends; which++) {
-    if (everyone.slow && everyone.ranks > 2 && which != sampled) continue;
+    if (everyone.slow && everyone.ranks > 2 && which != sampled && which != EMITTING) continue;
     set_scene("%s", backend_name(which));
     model *m = language_model(everyone.slow ? TIED : PAIRED);
     tilemlp_ranks_config config = config_for(which);

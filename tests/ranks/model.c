@@ -76,10 +76,15 @@ static void keep_first(tilemlp_status *first, tilemlp_status next) {
   if (first->code == TILEMLP_OK) *first = next;
 }
 
+static const void *given_values(const tensor *one) {
+  return one->lent ? one->lent : one->values;
+}
+
 static tilemlp_status register_table(model *m, tensor *table, bool transposed) {
   tilemlp_parameter_options options = TILEMLP_INIT(tilemlp_parameter_options);
   options.name = transposed ? "head" : "table";
-  options.values = table->values;
+  options.values = given_values(table);
+  options.grad = table->lent_grad;
   options.shape = transposed ? (tilemlp_shape){table->shape.cols, table->shape.rows} : table->shape;
   options.transposed = transposed;
   options.dtype = m->dtype;
@@ -95,7 +100,9 @@ static tilemlp_status register_block(model *m, block *mlp) {
   options.no_dx = mlp->no_dx;
   for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) {
     if (!mlp->params[i]) continue;
-    options.weights[i] = mlp->params[i]->values;
+    options.weights[i] = given_values(mlp->params[i]);
+    options.grads[i] = mlp->params[i]->lent_grad;
+    options.carries[i] = mlp->params[i]->lent_carry;
     options.frozen[i] = mlp->params[i]->frozen;
   }
   const layer *spec = &layers[mlp->layer];
@@ -104,9 +111,37 @@ static tilemlp_status register_block(model *m, block *mlp) {
   return tilemlp_ranks_add_mlp_as(m->ranks, bundle, m->gather, &options, &mlp->number);
 }
 
-tilemlp_status model_start(model *m, tilemlp_ranks_config config) {
+/* Weights, then gradients, then carries, with nothing between neighbours. */
+static void lay_out_flat(model *m) {
+  const int64_t size = element_bytes(m->dtype);
+  const int64_t grad_size = m->config.grads_in_weights_type ? size : 4;
+  int64_t total = 0, first = 0;
+  for (int i = 0; i < m->tensor_count; i++) total += count_of(&m->tensors[i]);
+  const int64_t weight_bytes = ((total * size) + 15) / 16 * 16;
+  const int64_t bytes = weight_bytes + (total * (grad_size + 1));
+  m->flat = device_allocate(bytes);
+  device_fill(m->flat, 0xff, bytes);
+  for (tensor *one = m->tensors; one < m->tensors + m->tensor_count; first += count_of(one++)) {
+    one->lent = m->flat + (first * size);
+    one->lent_grad = m->flat + weight_bytes + (first * grad_size);
+    if (m->config.lasting_carry) one->lent_carry = m->flat + bytes - total + first;
+    device_upload(one->lent, one->values, count_of(one) * size);
+  }
+}
+
+void model_open(model *m, tilemlp_ranks_config config) {
   m->config = config;
+  if (config.borrow) lay_out_flat(m);
+  if (config.emit) {
+    m->emitted.mean = config.mean;
+    config.mean = false;
+    config.emit_state = &m->emitted;
+  }
   require_ok("create", tilemlp_ranks_create(&config, &m->ranks));
+  m->emitted.ranks = m->ranks;
+}
+
+tilemlp_status model_add(model *m) {
   tilemlp_status first = {.code = TILEMLP_OK};
   for (tensor *one = m->tensors; one < m->tensors + m->tensor_count; one++) {
     for (int name = 0; !one->in_block && name < one->names; name++) {
@@ -117,8 +152,14 @@ tilemlp_status model_start(model *m, tilemlp_ranks_config config) {
   return first;
 }
 
+tilemlp_status model_start(model *m, tilemlp_ranks_config config) {
+  model_open(m, config);
+  return model_add(m);
+}
+
 void model_destroy(model *m) {
   tilemlp_ranks_destroy(m->ranks);
+  if (m->flat) device_free(m->flat);
   for (tensor *one = m->tensors; one < m->tensors + m->tensor_count; one++) {
     free(one->values);
     device_free(one->weights);
@@ -169,7 +210,7 @@ static const tensor *find_shard(const model *m, int32_t number, tilemlp_shard *s
   *shard = TILEMLP_INIT(tilemlp_shard);
   require_ok("shard", tilemlp_ranks_shard(m->ranks, number, shard));
   const tensor *one = m->tensors;
-  while (one->values != shard->values) one++;
+  while (given_values(one) != shard->values) one++;
   return one;
 }
 
@@ -250,6 +291,41 @@ static void descend(void *weights, tilemlp_dtype dtype, const double *grad, int6
   free(values);
 }
 
+double gradient_error(const model *m) {
+  double errors = 0, sizes = 0;
+  for (int32_t number = 0; number < describe_ranks(m).parameters; number++) {
+    tilemlp_shard shard;
+    const tensor *one = find_shard(m, number, &shard);
+    double *whole = fetch(one->grad, TILEMLP_FP32, count_of(one));
+    double *expected = cut(&shard, whole);
+    double *actual = fetch(shard.grad, shard.grad_dtype, shard.count);
+    const double typical = typical_size(whole, count_of(one));
+    for (int64_t i = 0; i < shard.count; i++) {
+      errors += pow((actual[i] - expected[i]) / typical, 2);
+      sizes += pow(expected[i] / typical, 2);
+    }
+    free(whole);
+    free(expected);
+    free(actual);
+  }
+  return sqrt(errors / sizes);
+}
+
+/* Once in a step for each parameter that is not frozen, and in one order on all ranks. */
+static void expect_emissions(model *m) {
+  int times[MAX_TENSORS] = {0};
+  int64_t order = 0;
+  for (int i = 0; i < m->emitted.count; i++) {
+    times[m->emitted.order[i]]++;
+    order = ((order * 53) + m->emitted.order[i]) % 1000000007;
+  }
+  EXPECT(least_of_all(order) == most_of_all(order));
+  for (int32_t number = 0; number < describe_ranks(m).parameters; number++) {
+    tilemlp_shard shard;
+    EXPECT(times[number] == !find_shard(m, number, &shard)->frozen);
+  }
+}
+
 static void optimize_shard(const model *m, const tensor *one, const tilemlp_shard *shard) {
   double *whole = fetch(one->grad, TILEMLP_FP32, count_of(one));
   const int divisor = m->config.mean && m->config.data.ranks ? m->config.data.ranks : 1;
@@ -272,12 +348,16 @@ static void optimize_shard(const model *m, const tensor *one, const tilemlp_shar
 }
 
 void optimize(model *m) {
+  if (m->config.emit) expect_emissions(m);
+  m->emitted.count = 0;
   const int32_t parameters = describe_ranks(m).parameters;
   for (int32_t number = 0; number < parameters; number++) {
     tilemlp_shard shard;
     const tensor *one = find_shard(m, number, &shard);
     EXPECT(sum_of_all(shard.copy ? 0 : shard.count) == count_of(one));
     EXPECT(shard.count == 0 || !shard.grad == one->frozen);
+    if (one->lent)
+      EXPECT(shard.weights == one->lent && (one->frozen || shard.grad == one->lent_grad));
     if (!one->frozen) optimize_shard(m, one, &shard);
   }
 }

@@ -17,7 +17,8 @@ typedef struct tensor {
   int names;      /* how often a trainer's tensor is added; every second time transposed */
   int32_t number; /* in the runtime, under its last name */
 
-  void *weights, *grad; /* the one process's, on the device; grad is fp32 */
+  void *weights, *grad;                /* the one process's, on the device; grad is fp32 */
+  void *lent, *lent_grad, *lent_carry; /* under `borrow`: its places in the model's flat buffer */
 } tensor;
 
 typedef struct block {
@@ -56,6 +57,8 @@ typedef struct model {
   tilemlp_gather gather; /* of its blocks; the one process rounds its weights likewise */
   tilemlp_ranks_config config;
   tilemlp_ranks *ranks;
+  char *flat;
+  emitter emitted;
   int64_t next_token;
 } model;
 
@@ -70,7 +73,14 @@ operation *add_operation(model *m, operation added);
 /* `count` blocks in a row. */
 model *chain_of(layer_id which, int count);
 
-/* Hands the tensors to a new runtime, and returns the first refusal. */
+/* Makes a new runtime, and under `borrow` lays the tensors out in one buffer that is full of NaN.
+ */
+void model_open(model *m, tilemlp_ranks_config config);
+
+/* Hands the tensors to it, and returns the first refusal. */
+tilemlp_status model_add(model *m);
+
+/* Both. */
 tilemlp_status model_start(model *m, tilemlp_ranks_config config);
 void model_destroy(model *m);
 
@@ -98,6 +108,9 @@ micro_batch *forward(model *m, const int64_t *tokens, tilemlp_batch_options opti
 
 /* Runs the backward pass, finishes, and compares y and dx. Evaluation has no backward. */
 void backward(micro_batch *batch, bool evaluation);
+
+/* The error of this rank's gradients, relative to their size. */
+double gradient_error(const model *m);
 
 /* Compares every gradient, and takes a step down it in both runs. */
 void optimize(model *m);

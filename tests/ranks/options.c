@@ -1,7 +1,10 @@
 /* What a caller can choose, under each backend. */
 #include "ranks/suites.h"
 
+#include "ranks/trial.h"
 #include "support/device.h"
+
+#include <string.h>
 
 static bool is_sampled(int which) {
   return !everyone.slow || which == FSDP || which == TENSOR;
@@ -108,4 +111,37 @@ void frozen_weights_and_two_specs(void) {
     if (which < TENSOR_FSDP) EXPECT(reductions() == (which < TENSOR ? 2 : 6));
     model_destroy(m);
   }
+}
+
+/* What follows a short struct in the caller's memory must not be read as the later fields. */
+#define SHORTEN(value, bytes)                                                                      \
+  ((value).size = (bytes), memset((char *)&(value) + (bytes), 0x55, sizeof(value) - (bytes)))
+
+/* The sizes are those of version 0.1.0 on a 64-bit machine. */
+void structs_of_the_first_release(void) {
+  model *m = chain_of(PLAIN, 1);
+  const tensor *table = add_table(m, 2, 0);
+  tilemlp_ranks_config config = config_for(FSDP);
+  SHORTEN(config, 144);
+  require_ok("create", tilemlp_ranks_create(&config, &m->ranks));
+
+  int32_t number = 0;
+  tilemlp_parameter_options own = {
+      .values = table->values, .shape = table->shape, .dtype = m->dtype};
+  SHORTEN(own, 56);
+  require_ok("add_parameter", tilemlp_ranks_add_parameter(m->ranks, &own, &number));
+  tilemlp_mlp_options mlp = {0};
+  for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) {
+    if (m->blocks[0].params[i]) mlp.weights[i] = m->blocks[0].params[i]->values;
+  }
+  SHORTEN(mlp, 168);
+  require_ok("add_mlp", layers[PLAIN].add(m->ranks, &mlp, &number));
+
+  trial run = begin(m);
+  SHORTEN(run.args, 360);
+  require_ok("forward", tilemlp_run_mlp(run.batch, number, TILEMLP_FORWARD, &run.args));
+  run.args.size -= 8;
+  tilemlp_run_mlp(run.batch, number, TILEMLP_BACKWARD, &run.args);
+  expect_status(end(&run), TILEMLP_BAD_ARGUMENT, "args->size is");
+  model_destroy(m);
 }

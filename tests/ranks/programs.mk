@@ -34,7 +34,7 @@ flags += -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
 export ASAN_OPTIONS = detect_leaks=0
 endif
 
-includes := -Itests -I$(first)/runtime $(layers:%=-I$(bundles)/%) $(CMOCKA_CFLAGS)
+includes := -Itests -I$(first)/runtime -Iruntime $(layers:%=-I$(bundles)/%) $(CMOCKA_CFLAGS)
 ifeq ($(target),cuda)
 CUDA_ARCH ?= $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
   | sed -n '1{s/\.//; s/^90$$/90a/; /^[0-9]/p}')
@@ -77,7 +77,8 @@ run-large: $(build)/program
 # A late call cannot return its refusal, so the tests of failures stay out.
 run-late: $(build)/late
 	$(foreach late,model collectives,TEST_LATE=$(late) scripts/run-cmocka "4 ranks, late $(late)" \
-	  $(build)/late-$(late).log $(MPIRUN) -n 4 $< golden/micro options cases gather fp8 property &&) true
+	  $(build)/late-$(late).log $(MPIRUN) -n 4 $< golden/micro options/narrow options/budgets \
+	  options/frozen cases borrow gather fp8 property &&) true
 
 # The job has to end by itself, and as a failure.
 run-death: $(build)/program
@@ -89,10 +90,11 @@ example:
 	+$(example) CFLAGS="$(flags)"
 
 run-example: example
-	tests/ranks/check-example $(trainer) $(if $(filter gpu,$(FLAVOR)),30,50) $(MPIRUN)
+	tests/ranks/check-example $(trainer) 30 $(MPIRUN)
 
 run-checks:
 	MPIRUN="$(MPIRUN)" tests/ranks/check-bundles $(target) $(bundles)/run
+	tests/ranks/check-cards $(bundles)/cards $(MPIRUN)
 
 ifndef GENERATED
 $(bundles)/%/Makefile: always
@@ -101,6 +103,11 @@ $(bundles)/%/Makefile: always
 endif
 
 build_in = $(MAKE) -C $(1) BUILD=$(abspath $(dir $(2))) CFLAGS="$(flags)" $(abspath $(2))
+
+# A trainer may build the bundle with its own flags, so one flavour does.
+ifeq ($(FLAVOR),sanitize)
+$(build)/runtime/libtilemlp_ranks.a: flags += -ffast-math
+endif
 
 $(build)/runtime/%.a: $(first)/Makefile always
 	+$(call build_in,$(first),$@)
@@ -111,7 +118,8 @@ $(build)/layers/lib%.a: $(bundles)/%/Makefile always
 linked := $(objects) $(layers:%=$(build)/layers/lib%.a) $(runtime)
 late_object := $(build)/tests/ranks/late/streams.o
 late_functions := tilemlp_ranks_device tilemlp_mpi_communicator tilemlp_forward tilemlp_backward \
-  tilemlp_layer_continue device_fill device_download device_upload device_free
+  tilemlp_layer_continue tilemlp_measure_shard tilemlp_quantize_shard tilemlp_widen_messages \
+  device_fill device_download device_upload device_free
 
 $(build)/program: $(linked)
 $(build)/late: $(late_object) $(linked)
@@ -119,7 +127,9 @@ $(build)/late: wraps := $(late_functions:%=-Wl,--wrap=%)
 $(build)/program $(build)/late:
 	mpicc $(flags) $(wraps) -o $@ $^ $(CMOCKA_LIBS) $(libraries) -pthread -lm
 
-$(objects) $(late_object): $(build)/%.o: %.c $(wildcard tests/ranks/*.h runtime/include/*.h runtime/ranks/tilemlp*.h runtime/ranks/device.h templates/ranks/*) \
-  | $(layers:%=$(bundles)/%/Makefile)
+headers := $(wildcard tests/ranks/*.h runtime/*/tilemlp*.h runtime/ranks/*/device.h \
+  runtime/ranks/*/coders.h templates/ranks/*.h)
+
+$(objects) $(late_object): $(build)/%.o: %.c $(headers) | $(layers:%=$(bundles)/%/Makefile)
 	mkdir -p $(@D)
 	mpicc -std=c11 $(flags) $(includes) -c -o $@ $<

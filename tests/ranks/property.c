@@ -56,7 +56,7 @@ static void mark_reached(const model *m, bool *reached) {
   }
 }
 
-static void expect_emissions(const bool *due) {
+static void expect_reductions(const bool *due) {
   int expected = 0, actual = 0;
   for (int i = 0; i < MAX_TENSORS; i++) expected += due[i];
   for (int i = 0; i < everyone.recorded_count; i++) {
@@ -80,7 +80,7 @@ static void random_step(model *m, dice *d, backend which, int tables) {
     backward(forward(m, tokens_for(roll(d, ALL_EMPTY)), options), false);
 
     const bool leaves = which == FSDP || left == 0;
-    if (which < TENSOR) expect_emissions(leaves ? open : none);
+    if (which < TENSOR && !(which == EMITTING && leaves)) expect_reductions(leaves ? open : none);
     for (int i = 0; leaves && i < MAX_TENSORS; i++) open[i] = false;
   }
   optimize(m);
@@ -107,6 +107,12 @@ static void random_model(int seed, backend which, tilemlp_gather format) {
 void random_models(void) {
   for (int seed = 1; seed <= (everyone.slow ? 1 : 400 / everyone.ranks); seed++) {
     random_model(seed, seed % 2 ? FSDP : seed / 2 % everyone.backends, TILEMLP_GATHER_DTYPE);
+  }
+}
+
+void random_models_on_borrowed_buffers(void) {
+  for (int seed = 1; seed <= (everyone.slow ? 2 : 120 / everyone.ranks); seed++) {
+    random_model(1000 + seed, seed % 2 ? BORROWING : EMITTING, TILEMLP_GATHER_DTYPE);
   }
 }
 

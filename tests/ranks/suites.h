@@ -17,6 +17,17 @@
   TEST(cases, weights_outlive_their_backward)                                                      \
   TEST(cases, reused_module_in_a_group)                                                            \
   TEST(cases, a_tie_is_one_parameter)                                                              \
+  TEST(borrow, nothing_is_allocated_for_parameters)                                                \
+  TEST(borrow, emit_follows_the_last_use)                                                          \
+  TEST(borrow, emit_on_one_rank_without_borrowing)                                                 \
+  TEST(refusals, impossible_configs)                                                               \
+  TEST(refusals, bad_borrowed_buffers)                                                             \
+  TEST(refusals, an_emit_that_fails)                                                               \
+  TEST(identity, a_reused_address_is_no_tie)                                                       \
+  TEST(identity, a_doubtful_tie_is_refused)                                                        \
+  TEST(identity, copies_that_differ)                                                               \
+  TEST(identity, shards_need_not_come_from_equal_tensors)                                          \
+  TEST(options, structs_of_the_first_release)                                                      \
   TEST(gather, bytes_match_one_process)                                                            \
   TEST(gather, zeros_outliers_and_non_finite_weights)                                              \
   TEST(gather, a_tie_between_layers_has_one_orientation)                                           \
@@ -29,12 +40,14 @@
   TEST(large, half_the_bytes_of_llama)                                                             \
   TEST(property, random_models_gathered_as_fp8)                                                    \
   TEST(property, random_models)                                                                    \
+  TEST(property, random_models_on_borrowed_buffers)                                                \
   TEST(failures, ranks_that_differ)                                                                \
   TEST(failures, gathers_that_differ)                                                              \
   TEST(failures, one_bad_rank)                                                                     \
   TEST(failures, one_bad_rank_without_agreement)                                                   \
   TEST(failures, calls_out_of_order)                                                               \
   TEST(failures, overlaps_are_refused)                                                             \
+  TEST(failures, a_first_call_behind_a_stuck_collective)                                           \
   TEST(failures, a_rank_never_arrives) /* last: it ends the communicators */
 
 #define DECLARE(suite, name) void name(void);

@@ -54,12 +54,27 @@ static tilemlp_status record(void *state, const tilemlp_collective *collective) 
 }
 
 static tilemlp_status poll_real(void *state) {
+  if (everyone.peer_is_dead) return (tilemlp_status){TILEMLP_DEVICE_ERROR, "a peer is dead"};
   const tilemlp_communicator *real = state;
   return real->run && real->poll ? real->poll(real->state) : (tilemlp_status){.code = TILEMLP_OK};
 }
 
 static tilemlp_communicator recording(int axis) {
   return (tilemlp_communicator){axes[axis].rank, axes[axis].ranks, &axes[axis], record, poll_real};
+}
+
+static tilemlp_status emit_all_reduce(void *state, int32_t parameter, void *grad, void *stream) {
+  emitter *log = state;
+  log->order[log->count++] = parameter;
+  tilemlp_shard shard = TILEMLP_INIT(tilemlp_shard);
+  require_ok("shard", tilemlp_ranks_shard(log->ranks, parameter, &shard));
+  const tilemlp_collective sum = {TILEMLP_ALL_REDUCE, grad,      grad,   shard.count,
+                                  shard.grad_dtype,   log->mean, stream, 30};
+  tilemlp_status status = record(&axes[WHOLE], &sum);
+  if (!log->complaint) return status;
+  status.code = TILEMLP_OUT_OF_MEMORY;
+  (void)snprintf(status.message, sizeof status.message, "%s", log->complaint);
+  return status;
 }
 
 /* The runtime may use new memory on either stream, so the NaN has to be there on return. */
@@ -82,6 +97,8 @@ const char *backend_name(backend which) {
   static const char *const names[BACKENDS] = {"ddp",
                                               "fsdp",
                                               "fsdp, kept and deferred",
+                                              "ddp, borrowing",
+                                              "ddp, borrowing and emitting",
                                               "tensor",
                                               "tensor, replicated",
                                               "tensor with fsdp",
@@ -100,6 +117,8 @@ tilemlp_ranks_config config_for(backend which) {
   config.fsdp = which == FSDP || which == FSDP_HOARDING || which == TENSOR_FSDP;
   config.keep_gathered = config.defer_reduction = which == FSDP_HOARDING;
   config.replicated_tokens = which == TENSOR_REPLICATED || which == TENSOR_REPLICATED_DDP;
+  config.borrow = which == BORROWING || which == EMITTING;
+  if (which == EMITTING) config.emit = emit_all_reduce;
   config.stream = device_stream();
   config.allocator = (tilemlp_allocator){NULL, allocate_nan, free_memory};
   config.timeout_seconds = 30;

@@ -11,12 +11,24 @@ typedef enum backend {
   DDP,
   FSDP,
   FSDP_HOARDING, /* keeps gathered weights, and defers reductions */
+  BORROWING,     /* ddp on the trainer's buffers */
+  EMITTING,      /* likewise, and the trainer reduces */
   TENSOR,
   TENSOR_REPLICATED,
   TENSOR_FSDP, /* these two need an even number of ranks, 4 or more */
   TENSOR_REPLICATED_DDP,
   BACKENDS
 } backend;
+
+/* The state of EMITTING's callback, which all-reduces each gradient on the stream that it is given.
+ */
+typedef struct emitter {
+  const tilemlp_ranks *ranks;
+  bool mean;
+  const char *complaint; /* if set, it then fails with these words */
+  int32_t order[MAX_RECORDED];
+  int count;
+} emitter;
 
 typedef struct world {
   int rank, ranks;
@@ -30,7 +42,8 @@ typedef struct world {
   tilemlp_collective recorded[MAX_RECORDED];
   int recorded_count;
   void (*before_reduction)(void);
-  bool dry; /* they are recorded, but not run */
+  bool peer_is_dead; /* polling the communicators says so */
+  bool dry;          /* they are recorded, but not run */
 
   int64_t collectives, allocations; /* in all */
 } world;

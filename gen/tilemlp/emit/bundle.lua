@@ -129,6 +129,9 @@ function Contents:joined(origin)
       return nil
     elseif name == "bundle/kernels.h" then
       return name, ('#include "%s_kernels.h"\n'):format(self.holes.name)
+    elseif name:find("^ranks/") then
+      local path = "runtime/" .. name
+      return not self.origins[path] and path or nil, self:text(path)
     end
     local path = self:locate(name, from) or error(from .. ": there is no " .. name, 0)
     return path, self:text(path)
@@ -194,10 +197,7 @@ return function(spec, target, sources, version, options)
 
   contents:copy_folder("templates/check/", "check/")
   sharding.extend(spec, contents)
-  for _, path in ipairs(contents:matching("^runtime/ranks/")) do
-    contents:add_runtime_headers_of(origins[path])
-  end
-  if spec.compute == "fp8" or holes.sharded then
+  if spec.compute == "fp8" then
     contents:add_runtime_header("tilemlp_fp8.h")
   end
   for _, pattern in ipairs(holes.checked and {} or SELF_CHECK_FILES) do
@@ -210,7 +210,7 @@ return function(spec, target, sources, version, options)
   local files = {}
   for _, path in ipairs(text.sorted_keys(origins)) do
     local origin = origins[path]
-    local is_joined = path == holes.target_source or path == "runtime/tilemlp.c"
+    local is_joined = path == holes.target_source or path:find("^runtime/.*%.cu?$")
     local made = is_joined and contents:joined(origin) or contents:text(origin)
     files[path] = stamped(made, path, origin, version)
   end

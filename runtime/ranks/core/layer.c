@@ -1,4 +1,4 @@
-#include "layer.h"
+#include "ranks/core/layer.h"
 
 #include "tilemlp_layer.h"
 

@@ -3,8 +3,9 @@
  *
  * TEST_LATE names a stream, "model" or "collectives", whose work runs only when something waits for
  * it. The other stream's runs at once. Any order that a GPU may choose lies between the two. */
-#include "ranks/device.h"
+#include "ranks/quantize/coders.h"
 #include "ranks/tilemlp_mpi.h"
+#include "ranks/transport/device.h"
 #include "ranks/world.h"
 #include "support/numbers.h"
 
@@ -13,6 +14,8 @@
 
 // NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp,misc-use-internal-linkage)
 const tilemlp_device_operations *__real_tilemlp_ranks_device(void);
+tilemlp_coder __real_tilemlp_measure_shard, __real_tilemlp_quantize_shard,
+    __real_tilemlp_widen_messages;
 tilemlp_status __real_tilemlp_forward(const tilemlp_plan *plan, const tilemlp_args *args);
 tilemlp_status __real_tilemlp_backward(const tilemlp_plan *plan, const tilemlp_args *args);
 tilemlp_status __real_tilemlp_layer_continue(const tilemlp_plan *plan, const tilemlp_args *args,
@@ -109,19 +112,16 @@ static const char *convert(const tilemlp_conversion *conversion, void *stream) {
   return submit(&(task){CONVERT, .conversion = *conversion}, stream);
 }
 
-static const char *measure(const tilemlp_coding *job, void *stream) {
-  tilemlp_coder *real = __real_tilemlp_ranks_device()->measure;
-  return submit(&(task){CODING, .coder = real, .coding = *job}, stream);
+const char *__wrap_tilemlp_measure_shard(const tilemlp_coding *job, void *stream) {
+  return submit(&(task){CODING, .coder = __real_tilemlp_measure_shard, .coding = *job}, stream);
 }
 
-static const char *quantize(const tilemlp_coding *job, void *stream) {
-  tilemlp_coder *real = __real_tilemlp_ranks_device()->quantize;
-  return submit(&(task){CODING, .coder = real, .coding = *job}, stream);
+const char *__wrap_tilemlp_quantize_shard(const tilemlp_coding *job, void *stream) {
+  return submit(&(task){CODING, .coder = __real_tilemlp_quantize_shard, .coding = *job}, stream);
 }
 
-static const char *widen(const tilemlp_coding *job, void *stream) {
-  tilemlp_coder *real = __real_tilemlp_ranks_device()->widen;
-  return submit(&(task){CODING, .coder = real, .coding = *job}, stream);
+const char *__wrap_tilemlp_widen_messages(const tilemlp_coding *job, void *stream) {
+  return submit(&(task){CODING, .coder = __real_tilemlp_widen_messages, .coding = *job}, stream);
 }
 
 static tilemlp_status run_collective(void *state, const tilemlp_collective *collective) {
@@ -140,9 +140,6 @@ const tilemlp_device_operations *__wrap_tilemlp_ranks_device(void) {
   operations.copy = copy;
   operations.fill = fill;
   operations.convert = convert;
-  operations.measure = measure;
-  operations.quantize = quantize;
-  operations.widen = widen;
   return &operations;
 }
 
