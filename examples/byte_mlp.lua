@@ -1,4 +1,4 @@
--- The block of trainer.c. Any other sharding works too: make SET=sharding=tensor
+-- The block of model.h. Any other sharding works too: make SET=sharding=tensor
 return {
   name = "byte_mlp",
   hidden = 128,

@@ -2,6 +2,8 @@
 #ifndef EXAMPLE_MACHINE_H
 #define EXAMPLE_MACHINE_H
 
+#include "ranks/tilemlp_ranks.h"
+
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -23,6 +25,12 @@ static void *host_zeros(int64_t bytes) {
   return memory;
 }
 
+static int world_rank(void) {
+  int rank = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  return rank;
+}
+
 #ifdef USE_CUDA
 #include "ranks/tilemlp_nccl.h"
 
@@ -33,6 +41,7 @@ static void check_cuda(cudaError_t error) {
 static void *device_memory(int64_t bytes) {
   void *memory = NULL;
   check_cuda(cudaMalloc(&memory, (size_t)bytes + 1));
+  check_cuda(cudaMemset(memory, 0, (size_t)bytes));
   return memory;
 }
 
@@ -41,14 +50,33 @@ static void copy(void *to, const void *from, int64_t floats) {
   if (floats) check_cuda(cudaMemcpy(to, from, (size_t)floats * sizeof(float), cudaMemcpyDefault));
 }
 
+/* A launcher may show each rank only its own card, so cards are told apart by their UUIDs. */
+static bool any_share_a_card(int device, int ranks) {
+  struct cudaDeviceProp card;
+  check_cuda(cudaGetDeviceProperties(&card, device));
+  cudaUUID_t *cards = host_zeros(ranks * (int64_t)sizeof *cards);
+  MPI_Allgather(&card.uuid, sizeof *cards, MPI_BYTE, cards, sizeof *cards, MPI_BYTE,
+                MPI_COMM_WORLD);
+  bool shared = false;
+  for (int i = 0; i < ranks; i++) {
+    for (int j = 0; j < i; j++) shared |= memcmp(&cards[i], &cards[j], sizeof *cards) == 0;
+  }
+  free(cards);
+  return shared;
+}
+
 /* One GPU a rank, on one host. */
-static tilemlp_communicator connect_ranks(int rank, int ranks) {
-  tilemlp_communicator communicator = {0};
+static tilemlp_communicator connect_ranks(void) {
+  tilemlp_communicator communicator = {.ranks = 1};
+  const int rank = world_rank();
+  int ranks = 0, devices = 0;
+  MPI_Comm_size(MPI_COMM_WORLD, &ranks);
   if (ranks == 1) return communicator;
-  int devices = 0;
   check_cuda(cudaGetDeviceCount(&devices));
   check_cuda(cudaSetDevice(rank % devices));
-  if (devices < ranks) { /* NCCL lets ranks share a GPU only if it takes them for different hosts */
+
+  /* NCCL lets ranks share a GPU only if it takes them for different hosts. */
+  if (any_share_a_card(rank % devices, ranks)) {
     char host[32];
     (void)snprintf(host, sizeof host, "rank-%d", rank);
     setenv("NCCL_HOSTID", host, 1);
@@ -79,8 +107,7 @@ static void copy(void *to, const void *from, int64_t floats) {
   if (floats) memcpy(to, from, (size_t)floats * sizeof(float));
 }
 
-static tilemlp_communicator connect_ranks(int rank, int ranks) {
-  (void)rank, (void)ranks;
+static tilemlp_communicator connect_ranks(void) {
   tilemlp_communicator communicator;
   check(tilemlp_mpi_communicator(MPI_COMM_WORLD, &communicator));
   return communicator;

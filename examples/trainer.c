@@ -1,207 +1,179 @@
-/* A byte-level language model of residual MLP blocks, on one rank or many.
+/* Trains model.h's language model with Adam, on one rank or many.
  *
- *   [mpirun -n RANKS] trainer TEXT_FILE [STEPS]
+ *   [mpirun -n RANKS] trainer [--zero1] [--checkpoint FILE] TEXT_FILE [STEPS]
  *
- * The embedding is also the head, and the first block runs twice. The MLPs run on the bundle's
- * device; to stay short, everything else runs on the host. */
+ * By default the runtime holds the weights and gradients, sharded as the spec says. With --zero1
+ * the trainer keeps them in flat buffers, and shards only the optimizer. A checkpoint is the same
+ * either way and on any number of ranks, and a run goes on from it if it is there. */
 #define _POSIX_C_SOURCE 200809L
 
-#include "byte_mlp_ranks.h"
+#include "checkpoint.h"
+#include "model.h"
 
-#include "machine.h"
+#include <getopt.h>
 
-#include <math.h>
+enum { STEPS_PER_SAVE = 50 };
 
-enum { BYTES = 256, HIDDEN = 128, CONTEXT = 4, BATCH = 512, BLOCKS = 2, LAYERS = 3 };
-static const int BLOCK_OF_LAYER[LAYERS] = {0, 1, 0};
+typedef struct trainer {
+  model model;
+  tilemlp_communicator world;
+  bool zero1;
+  float *weights[TENSORS], *grads[TENSORS]; /* whole tensors, as the runtime is given them */
+  tilemlp_shard parts[TENSORS];             /* what this rank's optimizer updates */
+  float *means[TENSORS], *squares[TENSORS]; /* Adam's moments, for those parts */
+} trainer;
 
-typedef float row[HIDDEN];
+/* ---- One way: the runtime's storage ---- */
 
-typedef struct model {
-  tilemlp_ranks *ranks;
-  int32_t embedding, head, blocks[BLOCKS];
-  float *moments[TILEMLP_MAX_PARAMS * BLOCKS]; /* Adam's two, for each element of each shard */
-
-  int64_t tokens;                      /* this rank's share of the batch */
-  const unsigned char *windows[BATCH]; /* each token's context, then the byte to predict */
-  row h[BATCH];                        /* the residual stream, and in backward its gradient */
-  row table[BYTES], table_grad[BYTES];
-  void *inputs[LAYERS]; /* on the device, from forward until backward */
-  tilemlp_args args;
-} model;
-
-/* The same on every rank, so that all start from the same weights and draw the same batches. */
-static uint32_t next_random(void) {
-  static uint64_t state = 1;
-  state = (state * 6364136223846793005U) + 1442695040888963407U;
-  return (uint32_t)(state >> 32);
-}
-
-static float *randomize(float *values, int64_t count, float scale) {
-  for (int64_t i = 0; i < count; i++) values[i] = scale * (((float)next_random() * 0x1p-31F) - 1);
-  return values;
-}
-
-static void build(model *m, tilemlp_communicator communicator) {
-  const tilemlp_ranks_config config = byte_mlp_ranks_config(communicator);
-  check(tilemlp_ranks_create(&config, &m->ranks));
-
-  /* Two names for one address are a tie: one allocation, one reduction, one optimizer entry. */
-  tilemlp_parameter_options table = TILEMLP_INIT(tilemlp_parameter_options);
-  table.name = "embedding";
-  table.values = randomize(m->table[0], BYTES * HIDDEN, 0.1F);
-  table.shape = (tilemlp_shape){BYTES, HIDDEN};
-  table.dtype = TILEMLP_FP32;
-  check(tilemlp_ranks_add_parameter(m->ranks, &table, &m->embedding));
-  table.name = "head";
-  check(tilemlp_ranks_add_parameter(m->ranks, &table, &m->head));
-
-  const tilemlp_shape shape = byte_mlp_config(0).shapes[TILEMLP_UP];
-  const int64_t count = shape.rows * shape.cols;
-  float *initial = host_zeros(count * 3 * BLOCKS * (int64_t)sizeof(float));
-  randomize(initial, count * 3 * BLOCKS, 0.1F);
-  for (int i = 0; i < BLOCKS; i++) {
-    tilemlp_mlp_options block = TILEMLP_INIT(tilemlp_mlp_options);
-    block.name = "block";
-    block.weights[TILEMLP_GATE] = initial + (count * 3 * i);
-    block.weights[TILEMLP_UP] = initial + (count * ((3 * i) + 1));
-    block.weights[TILEMLP_DOWN] = initial + (count * ((3 * i) + 2));
-    check(byte_mlp_add_mlp(m->ranks, &block, &m->blocks[i]));
-  }
-  free(initial);
-
-  m->args = TILEMLP_INIT(tilemlp_args);
-  m->args.y = m->args.dx = device_memory(sizeof m->h);
-  m->args.dy = device_memory(sizeof m->h);
-  for (int layer = 0; layer < LAYERS; layer++) m->inputs[layer] = device_memory(sizeof m->h);
-}
-
-/* h += block(h) in forward, and likewise for its gradient in backward. */
-static void residual(model *m, tilemlp_batch *batch, int layer, tilemlp_pass pass) {
-  static row result[BATCH];
-  copy(pass == TILEMLP_FORWARD ? m->inputs[layer] : (void *)m->args.dy, m->h, m->tokens * HIDDEN);
-  m->args.x = m->inputs[layer];
-  check(tilemlp_run_mlp(batch, m->blocks[BLOCK_OF_LAYER[layer]], pass, &m->args));
-  copy(result, m->args.y, m->tokens * HIDDEN);
-  for (int64_t t = 0; t < m->tokens; t++) {
-    for (int i = 0; i < HIDDEN; i++) m->h[t][i] += result[t][i];
+static void use_runtime_storage(trainer *t, checkpoint *start) {
+  for (int i = 0; i < TENSORS; i++) t->weights[i] = start->weights + start_of(i);
+  const tilemlp_ranks_config config = byte_mlp_ranks_config(t->world);
+  build(&t->model, &config, t->weights, t->grads);
+  for (int i = 0; i < TENSORS; i++) {
+    t->parts[i] = TILEMLP_INIT(tilemlp_shard);
+    check(tilemlp_ranks_shard(t->model.ranks, i, &t->parts[i]));
   }
 }
 
-/* Brings the table to the host, and in backward the gradient so far. Returns where that lives. */
-static void *borrow_table(model *m, tilemlp_batch *batch, int32_t name, tilemlp_pass pass) {
-  const void *weights = NULL;
-  void *grad = NULL;
-  check(tilemlp_acquire(batch, name, pass, &weights, &grad));
-  copy(m->table, weights, BYTES * HIDDEN);
-  if (grad) copy(m->table_grad, grad, BYTES * HIDDEN);
-  return grad;
+/* ---- The other: flat buffers and ZeRO-1 ---- */
+
+/* Each tensor is padded, so that all ranks have equal parts of it that start on 16 bytes. */
+static int64_t part_count(const trainer *t, int tensor) {
+  const int64_t count = start_of(tensor + 1) - start_of(tensor), ranks = t->world.ranks;
+  return (count + (4 * ranks) - 1) / (4 * ranks) * 4;
 }
 
-static void return_table(model *m, tilemlp_batch *batch, int32_t name, tilemlp_pass pass,
-                         void *grad) {
-  if (grad) copy(grad, m->table_grad, BYTES * HIDDEN);
-  check(tilemlp_release(batch, name, pass));
+/* A real trainer would call MPI or NCCL itself. The communicator spares this one from having both.
+ */
+static tilemlp_status communicate(const trainer *t, tilemlp_collective collective) {
+  collective.timeout_seconds = 600;
+  return t->world.ranks > 1 ? t->world.run(t->world.state, &collective) : (tilemlp_status){0};
 }
 
-/* h is the sum of the context's embeddings, each rotated by its place. */
-static void embed(model *m, tilemlp_batch *batch, tilemlp_pass pass) {
-  void *grad = borrow_table(m, batch, m->embedding, pass);
-  if (pass == TILEMLP_FORWARD) memset(m->h, 0, sizeof m->h);
-  for (int64_t t = 0; t < m->tokens; t++) {
-    for (int place = 0; place < CONTEXT; place++) {
-      const int byte = m->windows[t][place];
-      for (int i = 0; i < HIDDEN; i++) {
-        float *h = &m->h[t][(i + (17 * (place + 1))) % HIDDEN];
-        if (pass == TILEMLP_FORWARD) *h += m->table[byte][i];
-        if (pass == TILEMLP_BACKWARD) m->table_grad[byte][i] += *h;
-      }
-    }
+/* The runtime calls this once a step for each tensor, when its gradient is whole on this rank. */
+static tilemlp_status scatter_gradient(void *state, int32_t tensor, void *grad, void *stream) {
+  const trainer *t = state;
+  return communicate(t,
+                     (tilemlp_collective){TILEMLP_REDUCE_SCATTER, grad, t->parts[tensor].grad,
+                                          part_count(t, tensor), TILEMLP_FP32, .stream = stream});
+}
+
+static void gather_weights(const trainer *t) {
+  for (int i = 0; i < TENSORS; i++) {
+    check(
+        communicate(t, (tilemlp_collective){TILEMLP_ALL_GATHER, t->parts[i].weights, t->weights[i],
+                                            .count = part_count(t, i) * (int64_t)sizeof(float)}));
   }
-  return_table(m, batch, m->embedding, pass, grad);
 }
 
-/* Returns a token's share of the batch's cross-entropy. In backward, h becomes its gradient. */
-static double predict_token(model *m, float *h, int target, tilemlp_pass pass) {
-  double logits[BYTES], largest = -INFINITY;
-  for (int byte = 0; byte < BYTES; byte++) {
-    float logit = 0;
-    for (int i = 0; i < HIDDEN; i++) logit += m->table[byte][i] * h[i];
-    largest = fmax(largest, logits[byte] = logit);
+static void use_flat_buffers(trainer *t, const checkpoint *start) {
+  int64_t total = 0;
+  for (int i = 0; i < TENSORS; i++) total += t->world.ranks * part_count(t, i);
+  float *next = device_memory(2 * total * (int64_t)sizeof(float));
+  for (int i = 0; i < TENSORS; next += t->world.ranks * part_count(t, i), i++) {
+    const int64_t count = start_of(i + 1) - start_of(i), per_rank = part_count(t, i);
+    const int64_t first = t->world.rank * per_rank, left = count > first ? count - first : 0;
+    t->weights[i] = next;
+    t->grads[i] = next + total;
+    copy(t->weights[i], start->weights + start_of(i), count);
+    t->parts[i] = (tilemlp_shard){.weights = t->weights[i] + first,
+                                  .grad = t->grads[i] + first,
+                                  .count = left < per_rank ? left : per_rank,
+                                  .first = first,
+                                  .run = count};
   }
-
-  /* Relative to the largest, so that exp() cannot overflow. */
-  double odds[BYTES], total = 0;
-  for (int byte = 0; byte < BYTES; byte++) total += odds[byte] = exp(logits[byte] - largest);
-  if (pass == TILEMLP_BACKWARD) {
-    row dh = {0};
-    for (int byte = 0; byte < BYTES; byte++) {
-      const float slope = (float)((odds[byte] / total) - (byte == target)) / BATCH;
-      for (int i = 0; i < HIDDEN; i++) dh[i] += slope * m->table[byte][i];
-      for (int i = 0; i < HIDDEN; i++) m->table_grad[byte][i] += slope * h[i];
-    }
-    memcpy(h, dh, sizeof dh);
-  }
-  return (log(total) + (largest - logits[target])) / BATCH;
+  tilemlp_ranks_config config = TILEMLP_INIT(tilemlp_ranks_config);
+  config.data = t->world; /* still needed, for the ranks to agree and to hear of failures */
+  config.borrow = true;
+  config.emit = scatter_gradient;
+  config.emit_state = t;
+  build(&t->model, &config, t->weights, t->grads);
 }
 
-static double predict(model *m, tilemlp_batch *batch, tilemlp_pass pass) {
-  void *grad = borrow_table(m, batch, m->head, pass);
-  double loss = 0;
-  for (int64_t t = 0; t < m->tokens; t++) {
-    loss += predict_token(m, m->h[t], m->windows[t][CONTEXT], pass);
-  }
-  return_table(m, batch, m->head, pass, grad);
-  return loss;
-}
+/* ---- The optimizer knows nothing of ties, reuse or sharding: it sees each part once ---- */
 
-/* Leaves the gradients, summed over all ranks, in the shards. Returns this rank's loss. */
-static double forward_and_backward(model *m) {
-  tilemlp_batch_options options = TILEMLP_INIT(tilemlp_batch_options);
-  options.tokens = m->tokens;
-  tilemlp_batch *batch = NULL;
-  check(tilemlp_ranks_agree(m->ranks, &options, &batch));
-  if (!m->args.workspace) { /* every step has the same tokens, and so the same tiles */
-    tilemlp_batch_info info = TILEMLP_INIT(tilemlp_batch_info);
-    check(tilemlp_batch_describe(batch, &info));
-    m->args.workspace = device_memory(m->args.workspace_bytes = info.workspace_bytes);
-  }
-
-  embed(m, batch, TILEMLP_FORWARD);
-  for (int layer = 0; layer < LAYERS; layer++) residual(m, batch, layer, TILEMLP_FORWARD);
-  const double loss = predict(m, batch, TILEMLP_FORWARD);
-
-  predict(m, batch, TILEMLP_BACKWARD);
-  for (int layer = LAYERS - 1; layer >= 0; layer--) residual(m, batch, layer, TILEMLP_BACKWARD);
-  embed(m, batch, TILEMLP_BACKWARD);
-
-  check(tilemlp_ranks_finish(batch));
-  return loss;
-}
-
-/* The optimizer knows nothing of ties, reuse or sharding: it sees each physical shard once. */
-static void adam(model *m, int step) {
+static void adam(const trainer *t, int64_t step) {
   const float rate = 3e-3F * sqrtf(1 - powf(0.99F, (float)step)) / (1 - powf(0.9F, (float)step));
-  tilemlp_ranks_info info = TILEMLP_INIT(tilemlp_ranks_info);
-  check(tilemlp_ranks_describe(m->ranks, &info));
-  for (int32_t parameter = 0; parameter < info.parameters; parameter++) {
-    tilemlp_shard shard = TILEMLP_INIT(tilemlp_shard);
-    check(tilemlp_ranks_shard(m->ranks, parameter, &shard));
-    const int64_t bytes = shard.count * (int64_t)sizeof(float);
-    if (!m->moments[parameter]) m->moments[parameter] = host_zeros(2 * bytes);
-    float *mean = m->moments[parameter], *square = mean + shard.count;
-    float *weights = host_zeros(2 * bytes), *grad = weights + shard.count;
-    copy(weights, shard.weights, shard.count);
-    copy(grad, shard.grad, shard.count);
-    for (int64_t i = 0; i < shard.count; i++) {
+  for (int tensor = 0; tensor < TENSORS; tensor++) {
+    const tilemlp_shard *part = &t->parts[tensor];
+    float *mean = t->means[tensor], *square = t->squares[tensor];
+    float *weights = host_zeros(2 * part->count * (int64_t)sizeof(float)),
+          *grad = weights + part->count;
+    copy(weights, part->weights, part->count);
+    copy(grad, part->grad, part->count);
+    for (int64_t i = 0; i < part->count; i++) {
       mean[i] += 0.1F * (grad[i] - mean[i]);
       square[i] += 0.01F * ((grad[i] * grad[i]) - square[i]);
       weights[i] -= rate * mean[i] / (sqrtf(square[i]) + 1e-6F);
     }
-    copy(shard.weights, weights, shard.count);
+    copy(part->weights, weights, part->count);
     free(weights);
   }
+  if (t->zero1) gather_weights(t);
 }
+
+/* ---- Checkpoints ---- */
+
+/* Where element i of this rank's part of a tensor lies in a checkpoint. */
+static int64_t place_of(const trainer *t, int tensor, int64_t i) {
+  const tilemlp_shard *part = &t->parts[tensor];
+  const int64_t j = part->first + i;
+  return start_of(tensor) + part->start + (j / part->run * part->pitch) + (j % part->run);
+}
+
+/* The same on every rank, so that all start from the same weights and draw the same batches. */
+static uint32_t next_random(progress *now) {
+  now->random = (now->random * 6364136223846793005U) + 1442695040888963407U;
+  return (uint32_t)(now->random >> 32);
+}
+
+static progress start_or_resume(trainer *t, const char *path) {
+  checkpoint *start = host_zeros(sizeof *start);
+  if (!path || !load_checkpoint(start, path)) {
+    start->progress.random = 1;
+    for (int i = 0; i < WEIGHTS; i++) {
+      start->weights[i] = 0.1F * (((float)next_random(&start->progress) * 0x1p-31F) - 1);
+    }
+  }
+  if (t->zero1) {
+    use_flat_buffers(t, start);
+  } else {
+    use_runtime_storage(t, start);
+  }
+  for (int tensor = 0; tensor < TENSORS; tensor++) {
+    t->means[tensor] = host_zeros(t->parts[tensor].count * (int64_t)sizeof(float));
+    t->squares[tensor] = host_zeros(t->parts[tensor].count * (int64_t)sizeof(float));
+    for (int64_t i = 0; i < t->parts[tensor].count; i++) {
+      t->means[tensor][i] = start->means[place_of(t, tensor, i)];
+      t->squares[tensor][i] = start->squares[place_of(t, tensor, i)];
+    }
+  }
+  const progress reached = start->progress;
+  free(start);
+  return reached;
+}
+
+static void save(const trainer *t, progress now, const char *path) {
+  checkpoint *own = host_zeros(sizeof *own);
+  own->progress = now;
+  for (int tensor = 0; tensor < TENSORS; tensor++) {
+    const tilemlp_shard *part = &t->parts[tensor];
+    if (part->copy) continue; /* a lower rank has the same elements */
+    float *weights = host_zeros(part->count * (int64_t)sizeof(float));
+    copy(weights, part->weights, part->count);
+    for (int64_t i = 0; i < part->count; i++) {
+      const int64_t place = place_of(t, tensor, i);
+      own->weights[place] = weights[i];
+      own->means[place] = t->means[tensor][i];
+      own->squares[place] = t->squares[tensor][i];
+    }
+    free(weights);
+  }
+  save_checkpoint(own, path);
+  free(own);
+}
+
+/* ---- Training ---- */
 
 static unsigned char *read_text(const char *path, long *length) {
   FILE *file = fopen(path, "rb");
@@ -214,37 +186,52 @@ static unsigned char *read_text(const char *path, long *length) {
   return text;
 }
 
-int main(int argc, char **argv) {
-  static model m;
-  int rank = 0, ranks = 0;
-  MPI_Init(&argc, &argv);
-  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-  MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-  const long steps = argc == 3 ? strtol(argv[2], NULL, 10) : 200;
-  if (argc < 2 || argc > 3 || steps < 1) die("usage", "trainer TEXT_FILE [STEPS]");
-  long length = 0;
-  unsigned char *text = read_text(argv[1], &length);
-  const tilemlp_communicator communicator = connect_ranks(rank, ranks);
-  build(&m, communicator);
+static void train_step(trainer *t, progress *now, const unsigned char *text, long length,
+                       bool prints) {
+  const double start = MPI_Wtime();
+  model *m = &t->model;
+  m->tokens = 0;
+  for (int i = 0; i < BATCH; i++) {
+    const unsigned char *window = text + (next_random(now) % (length - CONTEXT));
+    if (i % t->world.ranks == t->world.rank) m->windows[m->tokens++] = window;
+  }
+  double loss = forward_and_backward(m);
+  adam(t, now->step);
+  MPI_Allreduce(MPI_IN_PLACE, &loss, 1, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
+  if (!prints || t->world.rank > 0) return;
+  printf("step %4d  loss %.5f  %.0f tokens/s\n", (int)now->step, loss,
+         BATCH / (MPI_Wtime() - start));
+  (void)fflush(stdout);
+}
 
-  for (int step = 1; step <= steps; step++) {
-    const double start = MPI_Wtime();
-    m.tokens = 0;
-    for (int i = 0; i < BATCH; i++) {
-      const unsigned char *window = text + (next_random() % (length - CONTEXT));
-      if (i % ranks == rank) m.windows[m.tokens++] = window;
-    }
-    double loss = forward_and_backward(&m);
-    adam(&m, step);
-    MPI_Allreduce(MPI_IN_PLACE, &loss, 1, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
-    if (rank == 0 && (step == 1 || step % 10 == 0 || step == steps)) {
-      printf("step %4d  loss %.5f  %.0f tokens/s\n", step, loss, BATCH / (MPI_Wtime() - start));
-      (void)fflush(stdout);
-    }
+int main(int argc, char **argv) {
+  static trainer t;
+  static const char usage[] = "trainer [--zero1] [--checkpoint FILE] TEXT_FILE [STEPS]";
+  static const struct option options[] = {
+      {"zero1", no_argument, NULL, 'z'}, {"checkpoint", required_argument, NULL, 'c'}, {0}};
+  MPI_Init(&argc, &argv);
+  const char *path = NULL;
+  for (int option = 0; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
+    if (option == '?') die("usage", usage);
+    if (option == 'z') t.zero1 = true;
+    if (option == 'c') path = optarg;
+  }
+  char *rest = "";
+  const long steps = argc - optind == 2 ? strtol(argv[optind + 1], &rest, 10) : 200;
+  if (optind == argc || argc - optind > 2 || steps < 1 || *rest) die("usage", usage);
+  long length = 0;
+  unsigned char *text = read_text(argv[optind], &length);
+  t.world = connect_ranks();
+
+  progress now = start_or_resume(&t, path);
+  if (now.step > 0 && t.world.rank == 0) printf("resumed after step %d\n", (int)now.step);
+  while (now.step++ < steps) {
+    train_step(&t, &now, text, length, now.step == 1 || now.step % 10 == 0 || now.step == steps);
+    if (path && (now.step % STEPS_PER_SAVE == 0 || now.step == steps)) save(&t, now, path);
   }
 
-  tilemlp_ranks_destroy(m.ranks);
-  disconnect_ranks(communicator);
+  tilemlp_ranks_destroy(t.model.ranks);
+  disconnect_ranks(t.world);
   free(text);
   MPI_Finalize();
   return EXIT_SUCCESS;
