@@ -1,6 +1,7 @@
 # Several ranks: their tests, the example trainer and a benchmark. docs/sharding.md has more.
 
-.PHONY: test-ranks test-gpu-ranks ranks-gpu-sources ranks-gpu-build bench-ranks lint-ranks-sources
+.PHONY: test-ranks test-gpu-ranks ranks-gpu-sources ranks-gpu-build bench-ranks bench-ranks-host \
+  lint-ranks-sources
 
 ranks_programs = $(MAKE) -f tests/ranks/programs.mk -j$(JOBS)
 ranks_bench = $(MAKE) -s -C bench/ranks -j$(JOBS)
@@ -13,6 +14,7 @@ NEEDS_lint += $(needs_mpi)
 NEEDS_test-ranks = $(NEEDS_test-sanitize) $(needs_mpi)
 NEEDS_test-gpu-ranks = $(NEEDS_test-gpu-layer) $(needs_mpi)
 NEEDS_ranks-gpu-build = $(NEEDS_test-gpu-ranks)
+NEEDS_bench-ranks-host = $(needs_mpi)
 NEEDS_bench-ranks = builds:c++=g++ $(needs_mpi)
 
 test: test-ranks
@@ -36,6 +38,9 @@ bench-ranks:
 	@$(need_gpu)
 	@$(ranks_bench) run
 
+bench-ranks-host:
+	@$(ranks_bench) host
+
 # All that the GPU's side needs Lua for, and all that it can build before it has a GPU.
 ranks-gpu-sources:
 	@$(ranks_programs) FLAVOR=gpu generate
@@ -45,7 +50,7 @@ ranks-gpu-build:
 	@$(ranks_bench) build & $(ranks_programs) FLAVOR=gpu build example; built=$$?; wait $$! && exit $$built
 
 # clang-tidy reads the tests and the example against their bundles.
-TIDY_FLAGS += $(patsubst %,-isystemout/test-ranks-cpu/%, \
+TIDY_FLAGS += -Itemplates $(patsubst %,-isystemout/test-ranks-cpu/%, \
   plain stacked paired alternate_rows tied narrow wide thin oblong llama coded example)
 
 lint-ranks-sources:

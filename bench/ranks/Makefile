@@ -1,11 +1,12 @@
 # Builds bench.c against Llama-3-8B's bundle. With GENERATED=1 it takes the bundle as it is.
+# `make host` builds and runs host.c, which needs no GPU.
 
 BUNDLE ?= ../../out/bench-ranks
 CUDA_HOME ?= /usr/local/cuda
 CUDA_ARCH ?= 90a
 archives := build/libllama3_8b.a build/libtilemlp_ranks.a build/libtilemlp.a
 
-.PHONY: run build generate
+.PHONY: run build generate host
 
 run: build
 	$(BUNDLE)/build/bench
@@ -17,6 +18,14 @@ build: $(if $(GENERATED),,generate)
 	  -I$(BUNDLE)/runtime -o $(BUNDLE)/build/bench bench.c $(BUNDLE)/build/delay.o \
 	  $(addprefix $(BUNDLE)/,$(archives)) -L$(CUDA_HOME)/lib64 -Wl,-rpath,$(CUDA_HOME)/lib64 \
 	  -lcublas -lcudart -lstdc++ -pthread -lm
+
+host: bundle := ../../out/bench-ranks-host
+host:
+	../../bin/tilemlp generate ../../tests/ranks/spec.lua --set name=tiny -o $(bundle) >/dev/null
+	$(MAKE) -C $(bundle) COMMUNICATOR= build/libtiny.a build/libtilemlp_ranks.a build/libtilemlp.a
+	$(CC) -std=c11 -O2 -Wall -Wextra -I$(bundle) -I$(bundle)/runtime -o $(bundle)/build/host host.c \
+	  -L$(bundle)/build -l:libtiny.a -ltilemlp_ranks -ltilemlp -lopenblas -pthread -lm
+	$(bundle)/build/host
 
 generate:
 	../../bin/tilemlp generate ../../specs/llama3_8b.lua --set sharding=fsdp --target cuda -o $(BUNDLE)
