@@ -89,7 +89,7 @@ describe("the release " .. RELEASE, function()
 
     it("from a list of sources", function()
       local layer = "vendored/byte_mlp_program.c vendored/byte_mlp_cpu.c "
-      local runtime = "vendored/runtime/*.c $(find vendored/runtime/ranks -name '*.c')"
+      local runtime = "vendored/runtime/*.c vendored/runtime/ranks/*.c"
       scratch:succeeds(COMPILE .. layer .. runtime .. LINK)
       trains("./trainer")
     end)

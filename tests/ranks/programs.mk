@@ -78,7 +78,7 @@ run-large: $(build)/program
 run-late: $(build)/late
 	$(foreach late,model collectives,TEST_LATE=$(late) scripts/run-cmocka "4 ranks, late $(late)" \
 	  $(build)/late-$(late).log $(MPIRUN) -n 4 $< golden/micro options/narrow options/budgets \
-	  options/frozen cases borrow gather fp8 property &&) true
+	  options/frozen cases borrow carry/a_carry gather fp8 property &&) true
 
 # The job has to end by itself, and as a failure.
 run-death: $(build)/program

@@ -20,6 +20,8 @@
   TEST(borrow, nothing_is_allocated_for_parameters)                                                \
   TEST(borrow, emit_follows_the_last_use)                                                          \
   TEST(borrow, emit_on_one_rank_without_borrowing)                                                 \
+  TEST(carry, errors_do_not_grow_with_micro_batches)                                               \
+  TEST(carry, a_carry_beside_the_trainers_own_terms)                                               \
   TEST(refusals, impossible_configs)                                                               \
   TEST(refusals, bad_borrowed_buffers)                                                             \
   TEST(refusals, an_emit_that_fails)                                                               \

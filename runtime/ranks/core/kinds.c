@@ -42,6 +42,7 @@ tilemlp_plan_options tilemlp_options_for(const tilemlp_kind *kind,
   options.path = batch->path;
   if (batch->evaluation) return options;
   options.dx = kind->no_dx ? TILEMLP_NONE : kind->info.dtype;
+  options.lasting_carry = config->lasting_carry;
   for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) {
     if (kind->info.shapes[i].rows == 0 || kind->frozen[i]) continue;
     options.grads[i] = tilemlp_grad_dtype(config, kind->info.dtype);

@@ -136,8 +136,15 @@ static tilemlp_status read_args(const tilemlp_batch *batch, const tilemlp_args *
   if (args->stream && args->stream != batch->ranks->transport.config.stream) {
     return tilemlp_error(TILEMLP_BAD_ARGUMENT, "args->stream is not config.stream");
   }
+  if (args->has_tokens && args->tokens != batch->options.tokens) {
+    return tilemlp_error(TILEMLP_BAD_ARGUMENT,
+                         "args->tokens is %" PRId64 ", but the micro-batch has %" PRId64,
+                         args->tokens, batch->options.tokens);
+  }
+  args->has_tokens = false;
+  args->tokens = 0;
   for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) {
-    if (!args->weights[i] && !args->grads[i]) continue;
+    if (!args->weights[i] && !args->grads[i] && !args->carries[i]) continue;
     return tilemlp_error(TILEMLP_BAD_ARGUMENT, "args gives %s, which the ranks' runtime holds",
                          tilemlp_param_name((tilemlp_param)i));
   }
@@ -177,6 +184,7 @@ tilemlp_status tilemlp_run_mlp(tilemlp_batch *batch, int32_t mlp, tilemlp_pass p
     const use begun = begin_use(batch, layer->parameters[i], pass);
     filled.weights[i] = begun.weights;
     filled.grads[i] = begun.grad.sum;
+    filled.carries[i] = begun.grad.carry;
     filled.add_grads[i] = begun.grad.add;
   }
   compute_mlp(batch, layer, &filled, pass == TILEMLP_BACKWARD);

@@ -60,6 +60,7 @@ static void compute_tile(const pipeline *flow, int64_t tile) {
     const bool has_own_sum = args.grads[i] && flow->layout.sums[i];
     if (has_own_sum) args.grads[i] = flow->layout.sums[i];
     args.add_grads[i] = tile > 0 || (args.add_grads[i] && !has_own_sum);
+    args.carries[i] = NULL;
   }
 
   /* Between tiles only the slots and the caller's result are written, and that has been found apart
@@ -113,7 +114,7 @@ static void round_into_gradients(const pipeline *flow) {
     tilemlp_convert(flow->transport,
                     (tilemlp_conversion){args->grads[i], flow->layout.sums[i], flow->dtype,
                                          TILEMLP_FP32, shape.rows * shape.cols, args->add_grads[i],
-                                         NULL},
+                                         args->carries[i]},
                     args->stream);
   }
 }

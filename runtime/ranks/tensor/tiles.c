@@ -16,6 +16,7 @@ static tilemlp_plan_options tile_options(const tilemlp_exchange *exchange, const
   tilemlp_plan_options options = tilemlp_options_for(kind, config, batch);
   options.tokens = tilemlp_tile_tokens(exchange, tiles.rows);
   options.partial = true;
+  options.lasting_carry = false;
   if (options.dx) options.dx = TILEMLP_FP32;
   for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) {
     const bool is_here = kind->facts.params[i].has_units || config->tensor.rank == 0;
