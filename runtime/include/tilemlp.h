@@ -70,7 +70,7 @@ typedef enum tilemlp_param {
 
 enum { TILEMLP_MAX_PARAMS = 16 };
 
-/* Dense and row-major. A bias is one row. */
+/* Dense and row-major. A bias is one row. Experts lie one below the other. */
 typedef struct tilemlp_shape {
   int64_t rows, cols;
 } tilemlp_shape;
@@ -152,6 +152,8 @@ typedef struct tilemlp_plan_options {
 
   /* The weights' 16-bit gradients stay exact from call to call, in tilemlp_args.carries. */
   bool lasting_carry;
+
+  tilemlp_dtype routing_grad; /* TILEMLP_FP32 if the gradient of the routing weights is wanted */
 } tilemlp_plan_options;
 
 typedef struct tilemlp_plan_info {
@@ -205,6 +207,12 @@ typedef struct tilemlp_args {
   /* With a lasting carry: for each 16-bit gradient, a byte per element that holds what rounding
    * lost. Backward overwrites it or adds to it, just as it does the gradient. */
   void *carries[TILEMLP_MAX_PARAMS];
+
+  /* With experts, all [tokens, top_k]: whom each token goes to, the weight of each answer, and
+   * that weight's gradient, which backward overwrites. An index out of range adds nothing. */
+  const int32_t *routing_indices;
+  const float *routing_weights;
+  float *routing_grad;
 } tilemlp_args;
 
 /* Neither allocates nor waits for the GPU, so both can be captured in a CUDA graph. */
