@@ -3,17 +3,18 @@
 Neither is imported here: a wrapper that was never imported has wrapped nothing.
 """
 
+import contextlib
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 FLAT_PARAMETER = "_flat_param"  # FSDP1's storage behind the weights, which no forward reads
 
 _FSDP_MODULES = ("FSDPModule", "FullyShardedDataParallel")
+_ZERO3_NOTES = ("ds_", "applied_pre_backward", "_external_params")
 
 
 def _is_instance(value: object, module: str, *names: str) -> bool:
@@ -45,34 +46,88 @@ def zero3_among(params: Iterable[Tensor]) -> list[Any]:
     return [param for param in params if hasattr(param, "ds_id")]
 
 
+def is_bookkeeping(attribute: object) -> bool:
+    """What ZeRO-3 notes on a module changes between the passes, and is its own affair."""
+    return isinstance(attribute, str) and attribute.startswith(_ZERO3_NOTES)
+
+
+def _zero3_hooks(module: nn.Module) -> list[tuple[dict[int, Any], int]]:
+    tables = module._forward_pre_hooks, module._forward_hooks
+    return [(table, key) for table in tables for key, hook in table.items() if is_zero3_hook(hook)]
+
+
+def _running_zero3_module(params: Sequence[Any]) -> Any:
+    """The innermost module whose hooks have run, and will run again to release what it holds."""
+    offload = sys.modules.get("deepspeed.runtime.zero.parameter_offload")
+    stack = offload.FWD_MODULE_STACK if offload else []
+    if len(stack) < 2 or not _zero3_hooks(stack[-1]):
+        return None
+    # Each engine leaves its model on the stack for good, whether it is running or not.
+    module = stack[-1]
+    is_needed = any(param.ds_status.name != "AVAILABLE" for param in params)
+    is_known = not params or any(one is params[0] for one in module.parameters())
+    return module if is_needed or is_known or id(params[0]) in _external(module) else None
+
+
+def _external(module: nn.Module) -> dict[int, Tensor]:
+    return vars(module).get("_external_params", {})
+
+
 def hold_zero3(params: Sequence[Any]) -> None:
     """Has the running module keep partitioned `params` gathered, through each of its passes."""
-    from deepspeed.runtime.zero import parameter_offload, partition_parameters
+    from deepspeed.runtime.zero.partition_parameters import register_external_parameter
 
-    status = partition_parameters.ZeroParamStatus
-    running = parameter_offload.FWD_MODULE_STACK
+    owner = _running_zero3_module(params)
     replaying = torch._C._current_graph_task_id() != -1
     for param in params:
+        status = param.ds_status.name
         in_leaf = getattr(param, "ds_z3_leaf_module", None) is not None
-        if param.ds_status == status.AVAILABLE and (replaying or in_leaf or not running):
+        if status == "AVAILABLE" and (replaying or in_leaf or owner is None):
             continue
-        if param.ds_status == status.INFLIGHT or not running:
+        if status == "INFLIGHT" or owner is None:
             raise RuntimeError(
                 "tilemlp: ZeRO-3 has not gathered this MLP's weights. Patch the model before its "
                 "first step, and call it as a whole, through the engine."
             )
         # From the next pass on DeepSpeed fetches it for the owner; this one needs it done by hand.
-        owner = running[-1]
-        partition_parameters.register_external_parameter(owner, param)
-        param.ds_active_sub_modules.add(owner.ds_id)
-        if param.ds_status == status.NOT_AVAILABLE:
+        register_external_parameter(owner, param)
+        if status == "NOT_AVAILABLE":
             param.all_gather()
 
 
-def agreed_count(count: int, params: Sequence[Any], device: torch.device) -> int:
-    """The most tiles that any rank needs. ZeRO-3 prefetches by counting its modules' calls."""
-    for group in dict.fromkeys(param.ds_process_group for param in params):
-        most = torch.tensor([count], device=device)
-        dist.all_reduce(most, dist.ReduceOp.MAX, group)
-        count = int(most.item())
-    return count
+def release_zero3(module: nn.Module) -> None:
+    """Undoes `hold_zero3`, so that each layer gathers for itself again."""
+    for param in zero3_among(module.parameters()):
+        _external(module).pop(id(param), None)
+
+
+def without_zero3_hooks(
+    held: Sequence[Any], module: nn.Module | None, on_other_weights: Callable[[], None]
+) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """A context that hides calls of layers from ZeRO-3, so that ranks may differ in their tiles.
+
+    A layer with weights that are not `held` would need its hooks, and calls `on_other_weights`.
+    """
+    if "deepspeed" not in sys.modules:
+        return contextlib.nullcontext
+    roots = [root for root in (module, _running_zero3_module(held)) if root is not None]
+    held_ids = set(map(id, held))
+    stand_ins = []
+    for part in {part for root in roots for part in root.modules()}:
+        is_leaf = getattr(part, "_z3_leaf", False)
+        is_held = all(id(one) in held_ids for one in zero3_among(part.parameters(is_leaf)))
+        hook = (lambda *_: None) if is_held else (lambda *_: on_other_weights())
+        stand_ins += [(table, key, hook) for table, key in _zero3_hooks(part)]
+
+    @contextlib.contextmanager
+    def context() -> Iterator[None]:
+        present = [(table, key, table[key], new) for table, key, new in stand_ins if key in table]
+        for table, key, _, new in present:
+            table[key] = new
+        try:
+            yield
+        finally:
+            for table, key, hook, _ in present:
+                table[key] = hook
+
+    return context

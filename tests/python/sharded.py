@@ -1,6 +1,7 @@
-"""One rank of test_sharded.py: `python sharded.py FOLDER RANK WRAPPER...`.
+"""One rank of test_sharded.py: `python sharded.py FOLDER RANK RANKS PREFIX...`.
 
-It trains each case beside the same model in one process, and writes a verdict for each.
+It trains each case whose name has one of the prefixes beside the same model in one process, and
+writes a verdict for each.
 """
 
 import collections
@@ -12,9 +13,11 @@ import os
 import sys
 import traceback
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import scenarios
 import support
 import tilemlp
 import torch
@@ -64,7 +67,9 @@ def cases_of(wrapper):
 
 
 def cases(family):
-    return [case for name in wrappers.ALL if name.startswith(family) for case in cases_of(name)]
+    """The name of each, and a function that checks it."""
+    table = {str(case): partial(check, case) for name in wrappers.ALL for case in cases_of(name)}
+    return {name: run for name, run in (table | scenarios.ALL).items() if name.startswith(family)}
 
 
 class TiledByHand(support.Gated):
@@ -184,7 +189,6 @@ def assert_near_in_fp8(actual, exact):
 
 
 def check(case):
-    torch.manual_seed(0)
     model = Model(case).to(DEVICE)
     alone, unpatched = copy.deepcopy(model), copy.deepcopy(model)
     reports = []
@@ -226,10 +230,10 @@ def check(case):
     wrapper.check_collectives(counted, native, case)
 
 
-def main(folder, rank, family):
+def main(folder, rank, ranks, family):
     if DEVICE == "cuda":
         support.share_the_card(rank)
-    os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(RANKS))
+    os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(ranks))
     os.environ.update(DS_ACCELERATOR=DEVICE, GLOO_SOCKET_IFNAME="lo")
     wrappers.count_collectives()
     dist.init_process_group(
@@ -237,23 +241,24 @@ def main(folder, rank, family):
         init_method=f"file://{folder}/store",
         timeout=datetime.timedelta(seconds=90),
         rank=rank,
-        world_size=RANKS,
+        world_size=ranks,
     )
     warnings.simplefilter("ignore")
     verdicts = {}
-    for case in cases(family):
-        if case.path == "fp8" and not support.has_fp8():
+    for case, run in cases(family).items():
+        if "-fp8-" in case and not support.has_fp8():
             continue
         print(f"{datetime.datetime.now():%X} {case}", flush=True)
         try:
-            check(case)
-            verdicts[str(case)] = "passed"
+            torch.manual_seed(0)
+            run()
+            verdicts[case] = "passed"
         except Exception:
-            verdicts[str(case)] = traceback.format_exc()
+            verdicts[case] = traceback.format_exc()
         Path(folder, f"{rank}.json").write_text(json.dumps(verdicts))
     dist.barrier()
     os._exit(0)  # DeepSpeed sometimes aborts while the interpreter shuts down
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), tuple(sys.argv[3:]))
+    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), tuple(sys.argv[4:]))

@@ -25,11 +25,12 @@ if DEVICE == "cpu":
 @functools.cache
 def launch(family):
     """For each rank, its verdicts and the end of its output."""
+    count = 4 if family == ("four",) else sharded.RANKS
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with tempfile.TemporaryDirectory() as folder:
         ranks = []
-        for rank in range(sharded.RANKS):
-            command = [sys.executable, sharded.__file__, folder, str(rank), *family]
+        for rank in range(count):
+            command = [sys.executable, sharded.__file__, folder, str(rank), str(count), *family]
             with Path(folder, f"{rank}.log").open("w") as log:
                 ranks.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
         deadline = time.monotonic() + SECONDS
@@ -50,7 +51,7 @@ def launch(family):
 @pytest.mark.parametrize(
     ("family", "case"),
     [
-        pytest.param(family, str(case), id=str(case), marks=pytest.mark.xdist_group(family[0]))
+        pytest.param(family, case, id=case, marks=pytest.mark.xdist_group(family[0]))
         for family in FAMILIES
         for case in sharded.cases(family)
     ],

@@ -17,11 +17,15 @@ def count_collectives():
     kinds = {
         "all_gather": "gather",
         "all_gather_into_tensor": "gather",
+        "all_gather_single": "gather",
         "reduce_scatter": "reduce",
+        "reduce_scatter_single": "reduce",
         "reduce_scatter_tensor": "reduce",
         "all_reduce": "all-reduce",
     }
     for name, kind in kinds.items():
+        if not hasattr(dist, name):  # newer releases have more of them
+            continue
 
         def counted(*args, kind=kind, real=getattr(dist, name), **kwargs):  # noqa: B008
             collectives[kind] += 1
@@ -32,6 +36,10 @@ def count_collectives():
 
 def device():
     return torch.device("cuda:0" if DEVICE == "cuda" else "cpu")
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 def units(model, level):
@@ -178,9 +186,7 @@ class Zero3(Wrapper):
         first = counted[0]
         assert first["reduce"] == native["reduce"] > 0, (first, native)
         assert all(one["gather"] <= native["gather"] for one in counted), (counted, native)
-        forwards = 2 if case.checkpoint == "plain" else 4
-        agreements = 0 if case.path in ("generated", "fp8") else forwards
-        assert first["all-reduce"] == native["all-reduce"] + agreements, (first, native)
+        assert first["all-reduce"] == native["all-reduce"], (first, native)
 
 
 ALL = {

@@ -1,17 +1,14 @@
 """What an MLP's children are right now. Adapters, hooks and wrappers arrive after `patch`."""
 
 from collections.abc import Iterable
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
 from tilemlp import _sharding
 from tilemlp._patching import subclasses
 from tilemlp._patching.formula import Formula
-from tilemlp._paths import autograd, generated
-from tilemlp._paths.replay import Slot
+from tilemlp._paths import generated
 
 
 def weight_order(layer: nn.Module) -> str | None:
@@ -93,27 +90,8 @@ def params(module: nn.Module, formula: Formula) -> tuple[list[Tensor], str]:
     return generated.with_biases(weights, biases, order), order
 
 
-class _GradientOnly(torch.autograd.Function):
-    """A linear layer's backward, behind a result of zeros."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return x.new_zeros(*x.shape[:-1], weight.shape[0])
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> autograd.Grads:
-        (x, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
-        dy_rows = dy.flatten(0, -2)
-        return (
-            dy @ weight if wanted[0] else None,
-            dy_rows.T @ x.flatten(0, -2) if wanted[1] else None,
-            dy_rows.sum(0) if wanted[2] else None,
-        )
-
-
-def without_last_product(module: nn.Module, formula: Formula) -> list[Slot]:
-    """For the generic path's backward, which needs the down product's gradients but not its value.
+def last_layer(module: nn.Module, formula: Formula) -> nn.Module | None:
+    """The down layer, if the generic path's backward needs its gradients but not its value.
 
     That is so only while everything after it is known to be linear: plain LoRA, and dropout.
     """
@@ -126,14 +104,7 @@ def without_last_product(module: nn.Module, formula: Formula) -> list[Slot]:
     before = tuple(f"{name}." for name in formula.linears[:-1])
     after = [(n, m) for n, m in module.named_modules() if n and not f"{n}.".startswith(before)]
     if weight_order(layer) != "out_in" or _first_intercepted(after) is not None:
-        return []
+        return None
     if _has_global_hooks() or not generated.is_plain(layer.weight):
-        return []
-
-    def forward(x: Tensor) -> Tensor:
-        tensors = [x, layer.weight, layer.bias]
-        if (dtype := autograd.autocast_type(x.device)) and x.dtype != torch.float64:
-            tensors = [None if tensor is None else tensor.to(dtype) for tensor in tensors]
-        return _GradientOnly.apply(*tensors)
-
-    return [(vars(layer), "forward", forward)]
+        return None
+    return layer

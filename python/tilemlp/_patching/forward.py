@@ -12,7 +12,9 @@ from tilemlp import _sharding
 from tilemlp._patching import children, liger, recognise
 from tilemlp._patching.likeness import Memo
 from tilemlp._patching.structure import linear_sizes
-from tilemlp._paths import autograd, generated, generic, replay
+from tilemlp._paths import autograd, generated, generic, state
+from tilemlp._paths.tiles import Block
+from tilemlp._paths.watch import Unrepeatable
 from tilemlp._policy import Policy
 
 # Accelerate's hook takes over `forward`, and calls what it found there as `_old_forward`.
@@ -98,6 +100,7 @@ class Forward:
 
     def remove(self) -> None:
         module, slot = self.module, _slot(self.module)
+        _sharding.release_zero3(module)
         if self.rebound is None and slot == "forward":
             del vars(module)[slot]
         else:
@@ -177,14 +180,18 @@ class Forward:
             return y
 
         self._refuse_if_fp8(reason)
-        slots = replay.module_slots(self.module)
-        tensors = generic.tensors_in(slots)
+        tensors = state.tensors_of(self.module)
         if problem := self.why_not_tiled([x, *tensors]):
             return self._untiled(problem, (x,), {})
-        formula = self.finding.formula
+        formula, last = self.finding.formula, None
         if formula is not None and self.finding.holds_in_training:
-            slots += children.without_last_product(self.module, formula)
-        y = generic.run(self.own, x, tensors, slots, self.policy)
+            last = children.last_layer(self.module, formula)
+        try:
+            y = generic.run(Block(self.own, tensors, self.module, last), x, self.policy)
+        except Unrepeatable as refusal:
+            y, reason = None, str(refusal)
+        if y is None:
+            return self._untiled(reason, (x,), {})
         self.calls["generic"] += 1
         self.reason = reason
         return y

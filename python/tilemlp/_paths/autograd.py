@@ -5,12 +5,14 @@ Function's tensors are packed only after its forward returns. So saving and comp
 Functions, in that order: the replay of a region that ends with this block stops between them.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
 
 Grads = Sequence[Tensor | None]
 
@@ -58,9 +60,30 @@ def wanted_grads(inputs: Sequence[Tensor]) -> list[bool]:
     return [torch.is_grad_enabled() and tensor.requires_grad for tensor in inputs]
 
 
+def save(saved: Sequence[Tensor]) -> Tensor:
+    return Save.apply(*saved)
+
+
 def record(step: Step, saved: Sequence[Tensor]) -> Tensor:
     """Runs `step` forward, and later backward for those of `saved` that require a gradient."""
-    return TiledMLP.apply(step, Save.apply(*saved), *saved)
+    return TiledMLP.apply(step, save(saved), *saved)
+
+
+@contextlib.contextmanager
+def _only_modes(modes: Sequence[Any]) -> Iterator[None]:
+    with _python_dispatch._disable_current_modes(), contextlib.ExitStack() as stack:
+        for mode in modes:
+            _python_dispatch._push_mode(mode)
+            stack.callback(_python_dispatch._pop_mode)
+        yield
+
+
+def outside_selective_checkpoint() -> contextlib.AbstractContextManager[None]:
+    """Its policy would hold every tile's products, which backward computes again regardless."""
+    if not torch._C._len_torch_dispatch_stack():
+        return contextlib.nullcontext()
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    return _only_modes([one for one in modes if type(one).__module__ != "torch.utils.checkpoint"])
 
 
 TRANSFORMED = "it runs under a torch.func transform or forward-mode differentiation"

@@ -185,10 +185,11 @@ def run(
     kernels = kernels_for(Form(activation, layout, weight_order, dtype, policy.fp8), inputs)
     wanted = autograd.wanted_grads(inputs)
     plan = kernels.plan_for(policy, inputs, wanted)
-    if not any(wanted):
-        return kernels.forward(plan, inputs, None)
-    kept = [kernels.allocate(plan.info.saved_bytes)] if plan.info.saved_bytes else []
-    return autograd.record(_Step(kernels, policy, plan), inputs + kept)
+    with autograd.outside_selective_checkpoint():
+        if not any(wanted):
+            return kernels.forward(plan, inputs, None)
+        kept = [kernels.allocate(plan.info.saved_bytes)] if plan.info.saved_bytes else []
+        return autograd.record(_Step(kernels, policy, plan), inputs + kept)
 
 
 def mlp(
