@@ -60,13 +60,12 @@ def _running_zero3_module(params: Sequence[Any]) -> Any:
     """The innermost module whose hooks have run, and will run again to release what it holds."""
     offload = sys.modules.get("deepspeed.runtime.zero.parameter_offload")
     stack = offload.FWD_MODULE_STACK if offload else []
-    if len(stack) < 2 or not _zero3_hooks(stack[-1]):
-        return None
     # Each engine leaves its model on the stack for good, whether it is running or not.
+    if len(stack) < 2 or not any(map(is_zero3_hook, stack[-1]._forward_hooks.values())):
+        return None
     module = stack[-1]
-    is_needed = any(param.ds_status.name != "AVAILABLE" for param in params)
-    is_known = not params or any(one is params[0] for one in module.parameters())
-    return module if is_needed or is_known or id(params[0]) in _external(module) else None
+    is_needed = not params or any(param.ds_status.name != "AVAILABLE" for param in params)
+    return module if is_needed or any(one is params[0] for one in module.parameters()) else None
 
 
 def _external(module: nn.Module) -> dict[int, Tensor]:

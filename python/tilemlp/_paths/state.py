@@ -19,9 +19,16 @@ _LONGEST = 10_000  # a longer container is data rather than a setting, and is no
 _DEPTH = 4  # for example: a hook, its closure, an object in that, the object's list
 
 
+def _own_entries(table: dict[Any, Any]) -> dict[Any, Any]:
+    if "ds_id" not in table:
+        return table
+    return {key: value for key, value in table.items() if not _sharding.is_bookkeeping(key)}
+
+
 def _contents(holder: Any) -> list[Any]:
     """Of a container, or of a closure's cell. A dictionary's keys come before its values."""
     if isinstance(holder, dict):
+        holder = _own_entries(holder)
         return [*holder, *holder.values()]
     if isinstance(holder, CellType):
         with contextlib.suppress(ValueError):
@@ -120,12 +127,7 @@ def held_by(module: nn.Module | None) -> tuple[list[Any], list[Any]]:
     for holder in holders:  # which grows meanwhile
         if not holder:
             continue
-        values = holder
-        if isinstance(holder, dict):
-            values = holder.values()
-            if "ds_id" in holder:
-                values = [v for key, v in holder.items() if not _sharding.is_bookkeeping(key)]
-        for value in values:
+        for value in _own_entries(holder).values() if isinstance(holder, dict) else holder:
             if isinstance(value, _CONTAINERS):
                 if len(value) <= _LONGEST and id(value) not in seen:
                     seen.add(id(value))
