@@ -4,11 +4,12 @@ from tilemlp import _moved
 from tilemlp._gathering.quantize import quantize_gather
 from tilemlp._module import MLP
 from tilemlp._patching.patch import patch, unpatch
+from tilemlp._patching.precompile import precompile
 from tilemlp._patching.report import Report
 from tilemlp._paths.generated import mlp
 from tilemlp._paths.generic import tiled
 
 __version__ = "0.1.0"
-__all__ = ["MLP", "Report", "mlp", "patch", "quantize_gather", "tiled", "unpatch"]
+__all__ = ["MLP", "Report", "mlp", "patch", "precompile", "quantize_gather", "tiled", "unpatch"]
 
 _moved.register()

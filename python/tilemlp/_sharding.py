@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import _composable_state
 
 FLAT_PARAMETER = "_flat_param"  # FSDP1's storage behind the weights, which no forward reads
 
@@ -34,6 +35,36 @@ def first_sharded(modules: Iterable[tuple[str, nn.Module]]) -> str | None:
     return None
 
 
+class GroupMember:
+    """Finds the member of a `fully_shard([...])` that holds a module, and gathers for it.
+
+    If a member is called again after its group has finished, FSDP2 may free its weights and not
+    gather them again before that call's backward.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._sharded_count = module, 0
+        self._member: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GroupMember, (self._module,)
+
+    def gather_before_backward(self, y: Tensor) -> None:
+        states = _composable_state._module_state_mapping
+        if len(states) != self._sharded_count:
+            self._sharded_count, self._member = len(states), self._find(list(states))
+        if self._member is not None and y.requires_grad:
+            y.register_hook(lambda _: self._member.unshard())
+
+    def _find(self, sharded: list[Any]) -> Any:
+        for one in sharded:
+            is_unit = _is_instance(one, "torch.distributed.fsdp", "FSDPModule")
+            is_grouped = is_unit and len(one._get_fsdp_state()._modules) > 1
+            if is_grouped and self._module in one.modules():
+                return one
+        return None
+
+
 def is_zero3_hook(hook: object) -> bool:
     """These only gather and release, which `hold_zero3` sees to."""
     origin = getattr(hook, "__module__", None) or ""
@@ -44,6 +75,11 @@ def zero3_among(params: Iterable[Tensor]) -> list[Any]:
     if "deepspeed" not in sys.modules:
         return []
     return [param for param in params if hasattr(param, "ds_id")]
+
+
+def zero3_in(module: nn.Module) -> list[Any]:
+    is_in_use = "deepspeed.runtime.zero.parameter_offload" in sys.modules
+    return zero3_among(module.parameters()) if is_in_use else []
 
 
 def is_bookkeeping(attribute: object) -> bool:

@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 import scenarios
 import support
+import tensor_parallel
 import tilemlp
 import torch
 import torch.distributed as dist
@@ -69,7 +70,8 @@ def cases_of(wrapper):
 def cases(family):
     """The name of each, and a function that checks it."""
     table = {str(case): partial(check, case) for name in wrappers.ALL for case in cases_of(name)}
-    return {name: run for name, run in (table | scenarios.ALL).items() if name.startswith(family)}
+    table |= scenarios.ALL | tensor_parallel.ALL
+    return {name: run for name, run in table.items() if name.startswith(family)}
 
 
 class TiledByHand(support.Gated):

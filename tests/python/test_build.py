@@ -188,6 +188,33 @@ def test_a_child_that_is_forked_during_a_call_can_call(monkeypatch, place):
     assert child.exitcode == 0
 
 
+def test_a_filled_cache_serves_a_machine_without_a_compiler(monkeypatch, tmp_path):
+    with torch.device("meta"):
+        model = torch.nn.Sequential(*(tilemlp.MLP(16, 48, "relu") for _ in range(2)))
+    with pytest.raises(ValueError, match="give a target"):
+        tilemlp.precompile(model)
+    (library,) = tilemlp.precompile(model, target="cpu", tensor_parallel=2)
+    assert library.name == "libmlp_16x24_fp32.so"
+
+    monkeypatch.setenv("TILEMLP_CACHE", str(cache.folder().rename(tmp_path / "elsewhere")))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    layer, x = tilemlp.MLP(16, 24, "relu"), torch.randn(5, 16)
+    assert torch.allclose(layer(x), tilemlp.MLP.forward(layer, x), atol=1e-6)
+
+
+def test_precompile_needs_no_card_and_checks_its_options(monkeypatch):
+    monkeypatch.setattr(cache, "library_for", lambda spec, card: (spec["name"], card))
+    model = tilemlp.MLP(64, 160, device="meta")
+    found = tilemlp.precompile(model, target="sm_120", dtype=torch.bfloat16, tensor_parallel=3)
+    assert sorted(found) == [("mlp_64x52_bf16", (12, 0)), ("mlp_64x54_bf16", (12, 0))]
+    for options in ({"target": "sm_75"}, {"dtype": torch.float64}, {"tensor_parallel": 0}):
+        with pytest.raises(ValueError, match=r"sm_75|float64|positive"):
+            tilemlp.precompile(model, **{"target": "cpu"} | options)
+    with pytest.raises(ValueError, match="call patch first"):
+        tilemlp.precompile(torch.nn.Linear(2, 2))
+
+
 def test_a_cuda_bundle_builds_and_loads_from_wheels_alone(no_toolkit):
     if not torch.version.cuda or not toolchain._wheel_folders("*/bin/nvcc"):
         pytest.skip("needs PyTorch for CUDA 13, and the nvcc extra")

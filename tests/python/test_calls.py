@@ -181,7 +181,7 @@ def test_the_module_and_the_function():
     expected = step(model, x, lambda x: down(functional.gelu(up(x), approximate="tanh")))
     actual = step(model, x)
     assert_same(actual, expected)
-    assert model.forward.calls["generated"] == 1
+    assert model.forward.__self__.calls["generated"] == 1
     tensors = {"up": up.weight, "down": down.weight, "up_bias": up.bias, "down_bias": down.bias}
     by_function = step(model, x, lambda x: tilemlp.mlp(x, **tensors, activation="gelu_tanh"))
     assert_same(by_function, expected)

@@ -63,7 +63,7 @@ def test_a_copy_is_patched_and_uses_its_own_weights(duplicate):
     second, x = duplicate(model), tokens(9)
     torch.nn.init.zeros_(model.up.weight)
     assert_same(step(second, x), step(plain, x))
-    assert (second.forward.calls["generated"], support.paths_taken(report)) == (1, set())
+    assert (second.forward.__self__.calls["generated"], support.paths_taken(report)) == (1, set())
 
 
 def test_inductor_with_changing_lengths():

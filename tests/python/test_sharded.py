@@ -1,4 +1,4 @@
-"""Both paths against one process, under the real wrappers on two ranks; see sharded.py."""
+"""Both paths against one process, under the real wrappers on two or four ranks; see sharded.py."""
 
 import functools
 import importlib.util
@@ -17,9 +17,9 @@ from support import DEVICE, has_fp8
 SECONDS = int(os.environ.get("TEST_TIMEOUT", 900 if DEVICE == "cpu" else 150))
 
 # Starting ranks takes longer than all the cases of a wrapper. A GPU's host has the cores for more.
-FAMILIES = [("ddp", "fsdp1"), ("fsdp2",), ("zero3",)]
+FAMILIES = [("ddp", "fsdp1"), ("fsdp2",), ("zero3",), ("tensor",), ("four",)]
 if DEVICE == "cpu":
-    FAMILIES = [("ddp", "fsdp1", "fsdp2"), ("zero3",)]
+    FAMILIES = [("ddp", "fsdp1", "fsdp2", "tensor"), ("zero3",), ("four",)]
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """What an MLP's children are right now. Adapters, hooks and wrappers arrive after `patch`."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
@@ -8,13 +9,15 @@ from torch.nn.modules import module as every_module
 from tilemlp import _sharding
 from tilemlp._patching import subclasses
 from tilemlp._patching.formula import Formula
-from tilemlp._paths import generated
+from tilemlp._paths import generated, parallel
+
+_LINEAR_FORWARD = nn.Linear.forward  # which a library may replace later
 
 
 def weight_order(layer: nn.Module) -> str | None:
     """How a layer that is nothing but a product and a bias stores its weight."""
     kind = type(layer)
-    if kind.forward is nn.Linear.forward:
+    if kind.forward is _LINEAR_FORWARD:
         return "out_in"
     is_conv1d = kind.__name__ == "Conv1D" and kind.__module__ == "transformers.pytorch_utils"
     if is_conv1d:
@@ -34,10 +37,15 @@ def layers(module: nn.Module, formula: Formula) -> list[Any]:
 
 
 def _is_intercepted(part: nn.Module) -> bool:
-    if "forward" in part.__dict__ or part._backward_hooks or part._backward_pre_hooks:
+    """By anything but ZeRO-3 or a tensor-parallel plan, whose work we do ourselves."""
+    if part._backward_hooks or part._backward_pre_hooks:
         return True
+    if "forward" in part.__dict__ and not parallel.is_style(part.forward):
+        return True
+    if not (part._forward_pre_hooks or part._forward_hooks):
+        return False
     hooks = [*part._forward_pre_hooks.values(), *part._forward_hooks.values()]
-    return not all(_sharding.is_zero3_hook(hook) for hook in hooks)
+    return not all(_sharding.is_zero3_hook(hook) or parallel.is_style(hook) for hook in hooks)
 
 
 def _has_global_hooks() -> bool:

@@ -40,8 +40,10 @@ class Save(torch.autograd.Function):
 
 class TiledMLP(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, step: Step, receipt: Tensor, *saved: Tensor) -> Tensor:
-        ctx.step, ctx.saver = step, receipt.grad_fn
+    def forward(ctx: Any, step: Step, receipt: Tensor | None, *saved: Tensor) -> Tensor:
+        ctx.step, ctx.saver = step, None if receipt is None else receipt.grad_fn
+        if receipt is None:
+            ctx.save_for_backward(*saved)
         return step.forward(list(saved))
 
     @staticmethod
@@ -52,16 +54,19 @@ class TiledMLP(torch.autograd.Function):
                 "tiled MLP; call tilemlp.unpatch(model) first"
             )
         wanted = ctx.needs_input_grad[2:]
-        grads = ctx.step.backward(dy, list(ctx.saver.saved_tensors), wanted)
+        grads = ctx.step.backward(dy, list((ctx.saver or ctx).saved_tensors), wanted)
         return (None, None, *grads, *[None] * (len(wanted) - len(grads)))
 
 
 def wanted_grads(inputs: Sequence[Tensor]) -> list[bool]:
-    return [torch.is_grad_enabled() and tensor.requires_grad for tensor in inputs]
+    is_on = torch.is_grad_enabled()
+    return [is_on and tensor.requires_grad for tensor in inputs]
 
 
-def save(saved: Sequence[Tensor]) -> Tensor:
-    return Save.apply(*saved)
+def save(saved: Sequence[Tensor]) -> Tensor | None:
+    """Only a checkpoint needs the first Function, and a checkpoint works through these hooks."""
+    is_hooked = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return Save.apply(*saved) if is_hooked else None
 
 
 def record(step: Step, saved: Sequence[Tensor]) -> Tensor:
@@ -70,7 +75,7 @@ def record(step: Step, saved: Sequence[Tensor]) -> Tensor:
 
 
 @contextlib.contextmanager
-def _only_modes(modes: Sequence[Any]) -> Iterator[None]:
+def only_modes(modes: Sequence[Any]) -> Iterator[None]:
     with _python_dispatch._disable_current_modes(), contextlib.ExitStack() as stack:
         for mode in modes:
             _python_dispatch._push_mode(mode)
@@ -83,7 +88,7 @@ def outside_selective_checkpoint() -> contextlib.AbstractContextManager[None]:
     if not torch._C._len_torch_dispatch_stack():
         return contextlib.nullcontext()
     modes = _python_dispatch._get_current_dispatch_mode_stack()
-    return _only_modes([one for one in modes if type(one).__module__ != "torch.utils.checkpoint"])
+    return only_modes([one for one in modes if type(one).__module__ != "torch.utils.checkpoint"])
 
 
 TRANSFORMED = "it runs under a torch.func transform or forward-mode differentiation"
@@ -95,5 +100,5 @@ def is_transformed() -> bool:
 
 
 def autocast_type(device: torch.device) -> torch.dtype | None:
-    on = torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if on else None
+    kind = device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None

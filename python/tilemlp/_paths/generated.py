@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tilemlp import _capi as capi
-from tilemlp._paths import autograd
+from tilemlp._paths import autograd, operators
 from tilemlp._paths.kernels import DTYPES, FP8_GRAIN, Form, Kernels, kernels_for
 from tilemlp._policy import Policy, Size, read_policy
 
@@ -38,69 +37,6 @@ class _Step:
         if kept is not None and "filled" not in vars(kept.untyped_storage()):
             kept = None
         return self.kernels.backward(self.policy, dy, saved, wanted[: len(saved)], kept)
-
-
-def _policy_from(kind: int, value: int, keep: int, fp8: int = 0) -> Policy:
-    """An operator's list holds only integers."""
-    return Policy(kind, value, keep, bool(fp8))
-
-
-@torch.library.custom_op("tilemlp::forward", mutates_args=())
-def _forward_op(
-    inputs: list[Tensor],
-    calls: Tensor | None,
-    policy: list[int],
-    activation: str,
-    layout: str,
-    weight_order: str,
-    dtype: torch.dtype,
-) -> Tensor:
-    if calls is not None:
-        calls.data.add_(1)  # undeclared, which is harmless: no graph reads it
-    chosen = _policy_from(*policy)
-    kernels = kernels_for(Form(activation, layout, weight_order, dtype, chosen.fp8), inputs)
-    return kernels.forward(kernels.plan_for(chosen, inputs), inputs, None)
-
-
-@torch.library.custom_op("tilemlp::backward", mutates_args=())
-def _backward_op(
-    dy: Tensor,
-    inputs: list[Tensor],
-    wanted: list[bool],
-    policy: list[int],
-    activation: str,
-    layout: str,
-    weight_order: str,
-    dtype: torch.dtype,
-) -> list[Tensor]:
-    chosen = _policy_from(*policy)
-    kernels = kernels_for(Form(activation, layout, weight_order, dtype, chosen.fp8), inputs)
-    grads = kernels.backward(chosen, dy, inputs, wanted, None)
-    return [grad for grad in grads if grad is not None]
-
-
-@_forward_op.register_fake
-def _forward_shape(inputs: list[Tensor], *options: Any) -> Tensor:
-    return inputs[0].new_empty(inputs[0].shape, dtype=options[-1])
-
-
-@_backward_op.register_fake
-def _backward_shapes(dy: Tensor, inputs: list[Tensor], wanted: list[bool], *_: Any) -> list[Tensor]:
-    return [one.new_empty(one.shape) for one, needed in zip(inputs, wanted, strict=True) if needed]
-
-
-def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    tensors, _, *ctx.options = inputs
-    ctx.wanted = [tensor.requires_grad for tensor in tensors]
-    ctx.save_for_backward(*tensors)
-
-
-def _differentiate_op(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-    grads = iter(_backward_op(dy, list(ctx.saved_tensors), ctx.wanted, *ctx.options))
-    return [next(grads) if needed else None for needed in ctx.wanted], *[None] * 6
-
-
-_forward_op.register_autograd(_differentiate_op, setup_context=_save_for_op)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -177,12 +113,11 @@ def run(
 ) -> Tensor:
     """`inputs` is x, the weights from first to last, and their biases if any."""
     dtype = autograd.autocast_type(inputs[0].device) or inputs[0].dtype
+    form = Form(activation, layout, weight_order, dtype, policy.fp8)
     if torch.compiler.is_compiling():
-        # The compiler decides what is saved, and itself drops a replay that nothing needs.
-        options = [policy.kind, policy.value, capi.KEEP_NONE, int(policy.fp8)]
-        return _forward_op(inputs, compiled_calls, options, activation, layout, weight_order, dtype)
+        return operators.run(inputs, form, policy, compiled_calls)
 
-    kernels = kernels_for(Form(activation, layout, weight_order, dtype, policy.fp8), inputs)
+    kernels = kernels_for(form, inputs)
     wanted = autograd.wanted_grads(inputs)
     plan = kernels.plan_for(policy, inputs, wanted)
     with autograd.outside_selective_checkpoint():

@@ -12,6 +12,7 @@ from tilemlp import _capi as capi
 from tilemlp import _forking
 from tilemlp._building import cache
 from tilemlp._capi import Param
+from tilemlp._paths import flops
 from tilemlp._policy import Policy
 
 DTYPES = {
@@ -80,18 +81,22 @@ class Layer(NamedTuple):
         }
 
 
+def weight_count(layout: str) -> int:
+    return len(_PARAMS[layout][0])
+
+
 def layer_of(form: Form, x: Tensor, params: Sequence[Tensor]) -> Layer:
     """Checks every shape and device against the down weight's."""
-    weight_count = len(_PARAMS[form.layout][0])
-    down, step = params[weight_count - 1], 1 if form.weight_order == "out_in" else -1
+    weights = weight_count(form.layout)
+    down, step = params[weights - 1], 1 if form.weight_order == "out_in" else -1
     if down.dim() != 2 or not down.numel():
         raise ValueError(f"tilemlp: down must be a matrix, but has shape {tuple(down.shape)}")
     hidden, units = down.shape[::step]
     if x.shape[-1:] != (hidden,):
         raise ValueError(f"tilemlp: x has shape {tuple(x.shape)}, but the hidden size is {hidden}")
-    layer = Layer(form, hidden, units, len(params) > weight_count)
+    layer = Layer(form, hidden, units, len(params) > weights)
     width = 2 * units if Param.GATE_UP in layer.params else units
-    first = weight_count - 1
+    first = weights - 1
     shapes = [(width, hidden)[::step]] * first + [down.shape] + [(width,)] * first + [(hidden,)]
     for param, tensor, shape in zip(layer.params, params, shapes, strict=False):
         if tensor.is_cuda and x.is_cuda and tensor.device != x.device:
@@ -115,6 +120,8 @@ def _readable(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     result: list[Tensor] = []
     spans: list[tuple[int, int]] = []
     for tensor in tensors:
+        if hasattr(type(tensor), "trigger_wait"):  # the result of a collective that is under way
+            tensor = tensor.trigger_wait()
         if tensor.numel() and not tensor.untyped_storage().nbytes():
             raise RuntimeError(
                 f"tilemlp: a tensor of shape {tuple(tensor.shape)} has no memory: it is sharded, "
@@ -140,6 +147,8 @@ class Kernels:
 
     def __init__(self, layer: Layer, device: torch.device, tf32: bool) -> None:
         self.layer, self.device = layer, device
+        self._card = device.index if device.type == "cuda" else None
+        self._params = tuple(map(int, layer.params))
         card = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
         library = cache.load(layer.spec(), card)
         config = library.config(0)
@@ -150,8 +159,8 @@ class Kernels:
         self._plan = functools.lru_cache(maxsize=256)(self._make_plan)
 
     def _on_device(self) -> contextlib.AbstractContextManager[object]:
-        on_gpu = self.device.type == "cuda"
-        return torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext()
+        is_current = self._card is None or self._card == torch._C._cuda_getDevice()
+        return contextlib.nullcontext() if is_current else torch.cuda.device(self.device)
 
     def _make_plan(self, tokens: int, policy: Policy, grads: GradTypes) -> capi.Plan:
         decoding = tokens <= _DECODING_TOKENS and not any(grads)
@@ -184,10 +193,11 @@ class Kernels:
         args.workspace, args.workspace_bytes = workspace.data_ptr(), workspace.numel()
         if kept is not None:
             args.saved, args.saved_bytes = kept.data_ptr(), kept.numel()
-        for param, tensor in zip(self.layer.params, params, strict=True):
-            args.weights[param] = tensor.data_ptr()
-        if self.device.type == "cuda":
-            args.stream = torch.cuda.current_stream(self.device).cuda_stream
+        weights = args.weights
+        for param, tensor in zip(self._params, params, strict=True):
+            weights[param] = tensor.data_ptr()
+        if self._card is not None:
+            args.stream = torch._C._cuda_getCurrentRawStream(self._card)
         with self._lock.current, self._on_device():
             call(args)
 
@@ -196,6 +206,8 @@ class Kernels:
         x, *params = _readable(inputs, self.layer.form.dtype)
         y = x.new_empty(x.shape)
         self._run(plan.forward, plan, capi.Args(x=x.data_ptr(), y=y.data_ptr()), params, kept)
+        if flops.are_watched():
+            flops.announce(y, flops.of_forward(inputs, weight_count(self.layer.form.layout)))
         return y
 
     def backward(
@@ -218,11 +230,14 @@ class Kernels:
         pointers = [None if grad is None else grad.data_ptr() for grad in grads]
         x, *params, dy = _readable([*inputs, dy], dtype)
         args = capi.Args(x=x.data_ptr(), dy=dy.data_ptr(), dx=pointers[0])
-        for param, pointer in zip(self.layer.params, pointers[1:], strict=True):
+        for param, pointer in zip(self._params, pointers[1:], strict=True):
             args.grads[param] = pointer
         self._run(plan.backward, plan, args, params, kept)
+        if flops.are_watched():
+            weights = weight_count(self.layer.form.layout)
+            flops.announce(dy, flops.of_backward(inputs, weights, wanted, plan.info.kept_rows))
         return [
-            None if grad is None else grad.to(tensor.dtype)
+            grad if grad is None or grad.dtype == tensor.dtype else grad.to(tensor.dtype)
             for grad, tensor in zip(grads, inputs, strict=True)
         ]
 
@@ -241,10 +256,14 @@ class Kernels:
 
 
 _open = functools.cache(Kernels)
+_checked: dict[tuple[object, ...], Kernels] = {}
 
 
 def kernels_for(form: Form, inputs: Sequence[Tensor]) -> Kernels:
-    x = inputs[0]
+    x, *params = inputs
     wide = x.is_cuda and form.dtype == torch.float32
     tf32 = wide and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return _open(layer_of(form, x, inputs[1:]), x.device, tf32)
+    key = (form, tf32, x.shape[-1:], x.device, *[(one.shape, one.device) for one in params])
+    if (kernels := _checked.get(key)) is None:
+        kernels = _checked[key] = _open(layer_of(form, x, params), x.device, tf32)
+    return kernels
