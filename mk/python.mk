@@ -1,6 +1,7 @@
-# make test-python       the PyTorch binding on the CPU, with its ranks on gloo
-# make test-python-gpu   the same tests on CUDA and NCCL; PYTEST takes flags for either
-# make wheel             into dist/
+# make test-python          the PyTorch binding on the CPU, with its ranks on gloo
+# make test-python-gpu      the same tests on CUDA and NCCL; PYTEST takes flags for either
+# make test-python-newest   the same on the newest PyTorch, in a venv of its own
+# make wheel                into dist/
 
 python_needs = python:torch=torch==2.11.0 python:numpy=numpy python:lupa=lupa \
   python:transformers=transformers python:peft=peft python:accelerate=accelerate \
@@ -14,7 +15,7 @@ NEEDS_test += $(NEEDS_test-python)
 NEEDS_test-gpu += $(NEEDS_test-python-gpu)
 NEEDS_wheel = python:pip=pip
 
-.PHONY: test-python test-python-gpu wheel
+.PHONY: test-python test-python-gpu test-python-newest wheel
 test: test-python
 test-gpu: test-python-gpu
 
@@ -23,6 +24,18 @@ test-python:
 
 test-python-gpu:
 	$(PYTHON) -m pytest -q tests/python --device=cuda -n 6 --dist loadgroup --tb=short $(PYTEST)
+
+# The nvcc wheels are left out, since their version goes with the older PyTorch's CUDA.
+NEWEST_TORCH = torch==2.16.0
+NEWEST_VENV ?= $(CURDIR)/.tools/venv-newest
+newest_needs = python:torch=$(NEWEST_TORCH) \
+  $(filter-out python:torch=% python:nvidia.%,$(NEEDS_test-python))
+NEEDS_test-python-newest = python:pip=pip
+
+test-python-newest:
+	test -x "$(NEWEST_VENV)/bin/pip" || $(PYTHON) -m venv "$(NEWEST_VENV)"
+	PYTHON="$(NEWEST_VENV)/bin/python" scripts/setup $(foreach need,$(newest_needs),'$(need)')
+	"$(NEWEST_VENV)/bin/python" -m pytest -q $(PYTEST)
 
 wheel:
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir dist .
