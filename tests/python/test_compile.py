@@ -138,4 +138,4 @@ def test_decoding_runs_the_modules_own_forward(c_calls, path):
         assert not c_calls
         model(tokens(1000, 1))
     assert len(c_calls) == (path == "generated")
-    assert (report.calls[""][path], model.forward.__self__.short_calls) == (3, 2)
+    assert f"calls: 3 {path}, of which 2 decoded" in str(report)

@@ -40,12 +40,12 @@ def _is_intercepted(part: nn.Module) -> bool:
     """By anything but ZeRO-3 or a tensor-parallel plan, whose work we do ourselves."""
     if part._backward_hooks or part._backward_pre_hooks:
         return True
-    if "forward" in part.__dict__ and not parallel.is_style(part.forward):
-        return True
-    if not (part._forward_pre_hooks or part._forward_hooks):
+    own = [part.forward] if "forward" in part.__dict__ else []
+    if not (own or part._forward_pre_hooks or part._forward_hooks):
         return False
     hooks = [*part._forward_pre_hooks.values(), *part._forward_hooks.values()]
-    return not all(_sharding.is_zero3_hook(hook) or parallel.is_style(hook) for hook in hooks)
+    others = own + [hook for hook in hooks if not _sharding.is_zero3_hook(hook)]
+    return not all(isinstance(part, nn.Linear) and parallel.is_style(one) for one in others)
 
 
 def _has_global_hooks() -> bool:

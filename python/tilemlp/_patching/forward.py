@@ -168,7 +168,7 @@ class Forward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else next(iter(kwargs.values()), None)
         if not torch.is_grad_enabled() and self._counts_as_short(x):
-            return (self.rebound or type(self.module).forward)(self.module, *args, **kwargs)
+            return self.own(*args, **kwargs)
         if len(args) + len(kwargs) != 1 or not isinstance(x, Tensor) or x.dim() == 0:
             return self._untiled("it was not called with just one tensor", args, kwargs)
         if x.is_meta:
@@ -185,7 +185,7 @@ class Forward:
 
     def _counts_as_short(self, x: object) -> bool:
         """Decoding has nothing to tile, and no time to spare for our checks."""
-        if torch.compiler.is_compiling() or type(x) is not Tensor or self.policy.fp8:
+        if torch.compiler.is_compiling() or type(x) is not Tensor or x.is_nested or self.policy.fp8:
             return False
         shape = x.shape
         is_one_token = len(shape) > 1 and shape[-2] == 1

@@ -46,6 +46,8 @@ class Report:
         forward = self._forwards[name]
         counts = ", ".join(f"{count} {path}" for path, count in calls.items() if count)
         history = f"calls: {counts}" if counts else "never ran"
+        if forward.short_calls:
+            history += f", of which {forward.short_calls} decoded one token by its own forward"
         if forward.reason not in ("", self._notes[name]):
             history += f" ({forward.reason})"
         if installed(forward.module) is not forward:
