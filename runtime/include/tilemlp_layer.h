@@ -20,8 +20,13 @@ enum {
 
 /* ---- Failures --------------------------------------------------------------------------- */
 
+#define TILEMLP_SUCCESS ((tilemlp_status){.code = TILEMLP_OK})
+
 __attribute__((format(printf, 2, 3))) tilemlp_status tilemlp_fail(tilemlp_code code,
                                                                   const char *format, ...);
+
+#define TILEMLP_REFUSE_IF(wrong, ...)                                                              \
+  if (wrong) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, __VA_ARGS__)
 
 #define TILEMLP_TRY(call)                                                                          \
   do {                                                                                             \
@@ -235,13 +240,23 @@ tilemlp_share tilemlp_share_of(const tilemlp_call *call, const tilemlp_tile *til
 /* Follows the launch that adds a share. */
 const char *tilemlp_close(const tilemlp_call *call, const tilemlp_share *share);
 
-/* ---- The layer -------------------------------------------------------------------------- */
+/* The caller's buffers. Each must exist, be aligned, and overlap no other. */
+typedef struct tilemlp_region {
+  const char *prefix, *name; /* read together: "the gradient of " "up" */
+  const void *data;
+  int64_t bytes, alignment;
+} tilemlp_region;
 
-#define TILEMLP_TABLE(type)                                                                        \
-  struct {                                                                                         \
-    const type *entries;                                                                           \
-    int count;                                                                                     \
-  }
+typedef struct tilemlp_regions {
+  tilemlp_region list[5 * TILEMLP_MAX_PARAMS];
+  int count;
+} tilemlp_regions;
+
+/* An empty buffer may be anything, null included. */
+void tilemlp_add_region(tilemlp_regions *all, const char *prefix, const char *name,
+                        const void *data, int64_t elements, tilemlp_dtype dtype);
+
+/* ---- The layer -------------------------------------------------------------------------- */
 
 typedef struct tilemlp_layer {
   const char *name;
@@ -254,25 +269,30 @@ typedef struct tilemlp_layer {
   bool keep_binds_weights; /* what was kept is right only beside the very same weights */
 
   int64_t alignment; /* tiles, blocks, slices and kept tokens are multiples, but for the last */
-  const char *fused_only; /* the arithmetic that has no library path; or NULL */
 
   bool tiles_outer;         /* a tile's blocks share work, and so must follow each other */
   int64_t weights_per_unit; /* how many vectors along hidden a unit has */
 
-  TILEMLP_TABLE(tilemlp_parameter) parameters;
-  TILEMLP_TABLE(tilemlp_tie) ties;
-  TILEMLP_TABLE(tilemlp_buffer) buffers, saved;
-  TILEMLP_TABLE(tilemlp_gradient) gradients;
-  TILEMLP_TABLE(tilemlp_work) fused_work, library_work;
+  const tilemlp_parameter *parameters;
+  const tilemlp_tie *ties;
+  const tilemlp_buffer *buffers, *saved;
+  const tilemlp_gradient *gradients;
+  const tilemlp_work *fused_work, *library_work;
+  int parameters_count, ties_count, buffers_count, saved_count, gradients_count;
+  int fused_work_count, library_work_count;
+
   tilemlp_pass forward, backward;
+  tilemlp_config (*config)(int64_t intermediate);
+
+  /* What only this program has to check, or may insist on; either may be NULL. */
+  tilemlp_status (*check_options)(tilemlp_plan_options *options, int64_t units);
+  tilemlp_status (*check_args)(const tilemlp_plan_options *options, const tilemlp_args *args,
+                               bool backward, tilemlp_regions *more);
   const tilemlp_target *target;
 } tilemlp_layer;
 
 tilemlp_status tilemlp_create(const tilemlp_layer *layer, const tilemlp_config *config,
                               tilemlp_context **context);
-
-/* A config that states the spec's own type and shapes, at `intermediate` units (0: the spec's). */
-tilemlp_config tilemlp_layer_config(const tilemlp_layer *layer, int64_t intermediate);
 
 /* ---- For the sharding runtime ----------------------------------------------------------- */
 

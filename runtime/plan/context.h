@@ -1,6 +1,5 @@
 /* A context: a layer, the slice of it that the caller holds, and its device. */
-#ifndef TILEMLP_PLAN_CONTEXT_H
-#define TILEMLP_PLAN_CONTEXT_H
+#pragma once
 
 #include "tilemlp_layer.h"
 
@@ -10,5 +9,3 @@ struct tilemlp_context {
   int64_t intermediate;
   tilemlp_shape shapes[TILEMLP_MAX_PARAMS];
 };
-
-#endif

@@ -88,8 +88,8 @@ static double launch_cost(const launch *from, const tilemlp_machine *machine) {
 static double tile_cost(const tilemlp_plan *plan, uint32_t results, int64_t rows, int64_t units) {
   if (rows == 0 || units == 0) return 0;
   const tilemlp_layer *layer = plan->context->layer;
-  const tilemlp_work *work = plan->fused ? layer->fused_work.entries : layer->library_work.entries;
-  const int count = plan->fused ? layer->fused_work.count : layer->library_work.count;
+  const tilemlp_work *work = plan->fused ? layer->fused_work : layer->library_work;
+  const int count = plan->fused ? layer->fused_work_count : layer->library_work_count;
   const int64_t tokens = plan->options.tokens;
   const tilemlp_lengths lengths = lengths_of(rows, tokens, units, plan->context->intermediate);
   const double kept = (double)plan->kept_rows / (double)tokens;
@@ -132,8 +132,8 @@ double tilemlp_sums_cost(const tilemlp_plan *plan, const tilemlp_schedule *sched
   const tilemlp_lengths all =
       lengths_of(tokens, tokens, context->intermediate, context->intermediate);
   double seconds = 0;
-  for (int i = 0; i < context->layer->gradients.count; i++) {
-    const tilemlp_gradient *gradient = &context->layer->gradients.entries[i];
+  for (int i = 0; i < context->layer->gradients_count; i++) {
+    const tilemlp_gradient *gradient = &context->layer->gradients[i];
     if (!(plan->gradients & TILEMLP_FOR(gradient->result))) continue;
     const double elements =
         (double)length_of(gradient->rows, &all) * (double)length_of(gradient->cols, &all);

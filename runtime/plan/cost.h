@@ -1,7 +1,6 @@
 /* Predicts a schedule's time from the sizes and the machine: the waves of each launch, plus the
  * bytes that it moves. It only has to rank schedules. */
-#ifndef TILEMLP_PLAN_COST_H
-#define TILEMLP_PLAN_COST_H
+#pragma once
 
 #include "plan.h"
 
@@ -11,5 +10,3 @@ double tilemlp_pass_cost(const tilemlp_plan *plan, uint32_t results, int64_t row
 /* What backward's open sums add to that. */
 double tilemlp_sums_cost(const tilemlp_plan *plan, const tilemlp_schedule *schedule,
                          const tilemlp_layout *layout);
-
-#endif

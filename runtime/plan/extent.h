@@ -1,6 +1,5 @@
 /* The lengths in a program's tables, for given tiles. */
-#ifndef TILEMLP_PLAN_EXTENT_H
-#define TILEMLP_PLAN_EXTENT_H
+#pragma once
 
 #include "tilemlp_layer.h"
 
@@ -30,5 +29,3 @@ static inline int64_t length_of(tilemlp_extent extent, const tilemlp_lengths *le
   const int64_t length = lengths->of[extent.axis];
   return extent.times * (extent.alignment > 1 ? round_up(length, extent.alignment) : length);
 }
-
-#endif

@@ -16,8 +16,8 @@ int64_t tilemlp_place_buffers(const tilemlp_plan *plan, const tilemlp_schedule *
   const tilemlp_lengths lengths =
       lengths_of(schedule->rows, tokens, schedule->block, context->intermediate);
   int64_t end = 0;
-  for (int i = 0; i < context->layer->buffers.count; i++) {
-    const tilemlp_buffer *buffer = &context->layer->buffers.entries[i];
+  for (int i = 0; i < context->layer->buffers_count; i++) {
+    const tilemlp_buffer *buffer = &context->layer->buffers[i];
     const uint32_t needs = buffer->needs | (plan->kept_rows < tokens ? buffer->recompute_needs : 0);
     if (needs != TILEMLP_ALWAYS && !(needs & results)) continue;
     end += place_buffer(buffer, &lengths, start ? start + end : NULL, tensors ? tensors + i : NULL);
@@ -29,8 +29,8 @@ int64_t tilemlp_place_saved(const tilemlp_context *context, int64_t rows, char *
                             tilemlp_tensor *tensors) {
   const tilemlp_lengths lengths = lengths_of(0, rows, 0, context->intermediate);
   int64_t end = 0;
-  for (int i = 0; i < context->layer->saved.count; i++) {
-    end += place_buffer(&context->layer->saved.entries[i], &lengths, start ? start + end : NULL,
+  for (int i = 0; i < context->layer->saved_count; i++) {
+    end += place_buffer(&context->layer->saved[i], &lengths, start ? start + end : NULL,
                         tensors ? tensors + i : NULL);
   }
   return end;
@@ -90,8 +90,8 @@ tilemlp_layout tilemlp_backward_layout(const tilemlp_plan *plan, const tilemlp_s
                                    : lengths_of(schedule->rows, tokens, units, units);
   tilemlp_layout layout = {0};
   int64_t end = tilemlp_place_buffers(plan, schedule, plan->gradients, NULL, NULL);
-  for (int i = 0; i < layer->gradients.count; i++) {
-    const tilemlp_gradient *gradient = &layer->gradients.entries[i];
+  for (int i = 0; i < layer->gradients_count; i++) {
+    const tilemlp_gradient *gradient = &layer->gradients[i];
     if (tilemlp_dtype_bytes(wanted_type(plan, gradient->result)) != 2) continue;
     if (tilemlp_contributions(plan, schedule, gradient) < 2) continue;
     tilemlp_open_sum *sum = &layout.sums[i];

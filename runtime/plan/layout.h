@@ -1,6 +1,5 @@
 /* What a schedule needs of memory, and where each part lies. */
-#ifndef TILEMLP_PLAN_LAYOUT_H
-#define TILEMLP_PLAN_LAYOUT_H
+#pragma once
 
 #include "plan.h"
 
@@ -20,5 +19,3 @@ tilemlp_layout tilemlp_backward_layout(const tilemlp_plan *plan, const tilemlp_s
 
 /* Forward's schedule for a call that leaves the fused path, in the same workspace. */
 tilemlp_schedule tilemlp_fallback_schedule(const tilemlp_plan *plan);
-
-#endif

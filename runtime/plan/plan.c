@@ -13,51 +13,35 @@
 /* Keeps every byte count far inside 64 bits. */
 #define MAX_TOKENS (INT64_C(1) << 36)
 
-static tilemlp_status check_counts(const tilemlp_plan_options *options) {
-  if (options->tokens < 0) {
-    return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "tokens is negative: %" PRId64, options->tokens);
-  }
-  if (options->tokens > MAX_TOKENS) {
-    return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "tokens is %" PRId64 "; the limit is %" PRId64,
-                        options->tokens, MAX_TOKENS);
-  }
-  if (options->block < 0) {
-    return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "block is negative: %" PRId64, options->block);
-  }
-  if (options->keep < TILEMLP_KEEP_NONE) {
-    return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "keep is negative: %" PRId64, options->keep);
-  }
-  return tilemlp_success();
-}
+static tilemlp_status check_numbers(const tilemlp_plan_options *options) {
+  const int64_t tokens = options->tokens;
+  TILEMLP_REFUSE_IF(tokens < 0, "tokens is negative: %" PRId64, tokens);
+  TILEMLP_REFUSE_IF(tokens > MAX_TOKENS, "tokens is %" PRId64 "; the limit is %" PRId64, tokens,
+                    MAX_TOKENS);
+  TILEMLP_REFUSE_IF(options->block < 0, "block is negative: %" PRId64, options->block);
+  TILEMLP_REFUSE_IF(options->keep < TILEMLP_KEEP_NONE, "keep is negative: %" PRId64, options->keep);
+  TILEMLP_REFUSE_IF((unsigned)options->path > TILEMLP_PATH_LIBRARY, "path is unknown: %d",
+                    (int)options->path);
 
-static tilemlp_status check_tile(tilemlp_tile_policy tile) {
-  switch (tile.kind) {
-  case TILEMLP_TILE_SPEC:
-    if (tile.value == 0) return tilemlp_success();
-    return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "tile.value is set, but tile.kind is not");
-  case TILEMLP_TILE_AUTO:
-    return tilemlp_success();
-  case TILEMLP_TILE_BUDGET:
-    if (tile.value >= 0) return tilemlp_success();
-    return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "the tile budget is negative: %" PRId64, tile.value);
-  case TILEMLP_TILE_ROWS:
-  case TILEMLP_TILE_COUNT:
-    if (tile.value > 0) return tilemlp_success();
-    return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "tile %s must be positive, but is %s: %" PRId64,
-                        tile.kind == TILEMLP_TILE_ROWS ? "rows" : "count",
-                        tile.value ? "negative" : "zero", tile.value);
-  default:
-    return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "tile.kind is unknown: %d", (int)tile.kind);
-  }
+  const tilemlp_tile_kind kind = options->tile.kind;
+  const int64_t value = options->tile.value;
+  TILEMLP_REFUSE_IF((unsigned)kind > TILEMLP_TILE_COUNT, "tile.kind is unknown: %d", (int)kind);
+  TILEMLP_REFUSE_IF(kind == TILEMLP_TILE_SPEC && value, "tile.value is set, but tile.kind is not");
+  TILEMLP_REFUSE_IF(kind == TILEMLP_TILE_BUDGET && value < 0,
+                    "the tile budget is negative: %" PRId64, value);
+  TILEMLP_REFUSE_IF((kind == TILEMLP_TILE_ROWS || kind == TILEMLP_TILE_COUNT) && value <= 0,
+                    "tile %s must be positive, but is %s: %" PRId64,
+                    kind == TILEMLP_TILE_ROWS ? "rows" : "count", value ? "negative" : "zero",
+                    value);
+  return TILEMLP_SUCCESS;
 }
 
 static tilemlp_status check_gradient_type(const tilemlp_layer *layer, tilemlp_dtype dtype,
                                           const char *name) {
-  if (dtype == TILEMLP_NONE || dtype == TILEMLP_FP32 || dtype == layer->dtype)
-    return tilemlp_success();
-  return tilemlp_fail(TILEMLP_BAD_ARGUMENT,
-                      "the gradient of %s has dtype %s, but must be fp32 or the weights' %s", name,
-                      tilemlp_dtype_name(dtype), tilemlp_dtype_name(layer->dtype));
+  TILEMLP_REFUSE_IF(dtype != TILEMLP_NONE && dtype != TILEMLP_FP32 && dtype != layer->dtype,
+                    "the gradient of %s has dtype %s, but must be fp32 or the weights' %s", name,
+                    tilemlp_dtype_name(dtype), tilemlp_dtype_name(layer->dtype));
+  return TILEMLP_SUCCESS;
 }
 
 /* A gradient asked for under a tied name becomes its owner's. */
@@ -71,45 +55,21 @@ static tilemlp_status choose_gradients(tilemlp_plan *plan) {
     const char *name = tilemlp_param_name((tilemlp_param)i);
     const tilemlp_param owner = tilemlp_owner(layer, (tilemlp_param)i);
     TILEMLP_TRY(check_gradient_type(layer, dtype, name));
-    if (plan->context->shapes[owner].rows == 0) {
-      return tilemlp_fail(TILEMLP_BAD_ARGUMENT,
-                          "a gradient is wanted for %s, which %s does not have", name, layer->name);
-    }
-    if (grads[owner] != TILEMLP_NONE && grads[owner] != dtype) {
-      return tilemlp_fail(TILEMLP_BAD_ARGUMENT,
-                          "%s is tied to %s, but their gradients differ in dtype", name,
-                          tilemlp_param_name(owner));
-    }
+    TILEMLP_REFUSE_IF(plan->context->shapes[owner].rows == 0,
+                      "a gradient is wanted for %s, which %s does not have", name, layer->name);
+    TILEMLP_REFUSE_IF(grads[owner] != TILEMLP_NONE && grads[owner] != dtype,
+                      "%s is tied to %s, but their gradients differ in dtype", name,
+                      tilemlp_param_name(owner));
     grads[i] = TILEMLP_NONE;
     grads[owner] = dtype;
     plan->gradients |= TILEMLP_FOR(owner);
   }
   if (plan->options.dx != TILEMLP_NONE) plan->gradients |= TILEMLP_FOR(TILEMLP_DX);
-  return tilemlp_success();
-}
-
-static tilemlp_status insist_on_fused(tilemlp_plan *plan) {
-  const tilemlp_layer *layer = plan->context->layer;
-  const int64_t block = plan->options.block;
-  if (plan->options.path == TILEMLP_PATH_LIBRARY) {
-    return tilemlp_fail(TILEMLP_UNSUPPORTED, "%s computes in %s, which has no library path",
-                        layer->name, layer->fused_only);
-  }
-  if (block < plan->context->intermediate && block % layer->alignment) {
-    return tilemlp_fail(TILEMLP_UNSUPPORTED,
-                        "block is %" PRId64 ", but %s needs a multiple of %" PRId64, block,
-                        layer->fused_only, layer->alignment);
-  }
-  plan->fused = true;
-  return tilemlp_success();
+  return TILEMLP_SUCCESS;
 }
 
 static tilemlp_status choose_path(tilemlp_plan *plan) {
   const tilemlp_path path = plan->options.path;
-  if (path != TILEMLP_PATH_AUTO && path != TILEMLP_PATH_FUSED && path != TILEMLP_PATH_LIBRARY) {
-    return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "path is unknown: %d", (int)path);
-  }
-  if (plan->context->layer->fused_only) return insist_on_fused(plan);
   const char *why_not = plan->context->device.why_not_fused;
   const int64_t block = plan->options.block;
   if (!why_not && block < plan->context->intermediate && block % TILEMLP_VECTOR_ELEMENTS) {
@@ -119,7 +79,7 @@ static tilemlp_status choose_path(tilemlp_plan *plan) {
     return tilemlp_fail(TILEMLP_UNSUPPORTED, "the fused path is not available: %s", why_not);
   }
   plan->fused = !why_not && path != TILEMLP_PATH_LIBRARY;
-  return tilemlp_success();
+  return TILEMLP_SUCCESS;
 }
 
 static void choose_kept_rows(tilemlp_plan *plan) {
@@ -139,18 +99,20 @@ static void choose_kept_rows(tilemlp_plan *plan) {
 
 tilemlp_status tilemlp_plan_create(tilemlp_context *context, const tilemlp_plan_options *options,
                                    tilemlp_plan **plan) {
-  if (!context) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "context is null");
-  if (!plan) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "the plan pointer is null");
+  TILEMLP_REFUSE_IF(!context, "context is null");
+  TILEMLP_REFUSE_IF(!plan, "the plan pointer is null");
   TILEMLP_TRY(tilemlp_check_size(options, offsetof(tilemlp_plan_options, lasting_carry),
                                  sizeof *options, "options"));
-  TILEMLP_TRY(check_counts(options));
-  TILEMLP_TRY(check_tile(options->tile));
+  TILEMLP_TRY(check_numbers(options));
 
+  const tilemlp_layer *layer = context->layer;
   tilemlp_plan draft = {.context = context};
   memcpy(&draft.options, options, options->size);
-  if (options->tile.kind == TILEMLP_TILE_SPEC) draft.options.tile = context->layer->tile;
-  if (options->keep == TILEMLP_KEEP_SPEC) draft.options.keep = context->layer->keep;
+  if (options->tile.kind == TILEMLP_TILE_SPEC) draft.options.tile = layer->tile;
+  if (options->keep == TILEMLP_KEEP_SPEC) draft.options.keep = layer->keep;
   TILEMLP_TRY(choose_gradients(&draft));
+  if (layer->check_options)
+    TILEMLP_TRY(layer->check_options(&draft.options, context->intermediate));
   TILEMLP_TRY(choose_path(&draft));
   choose_kept_rows(&draft);
   TILEMLP_TRY(tilemlp_choose_tiles(&draft));
@@ -159,11 +121,11 @@ tilemlp_status tilemlp_plan_create(tilemlp_context *context, const tilemlp_plan_
   if (!made) return tilemlp_fail(TILEMLP_OUT_OF_MEMORY, "no host memory for a plan");
   *made = draft;
   *plan = made;
-  return tilemlp_success();
+  return TILEMLP_SUCCESS;
 }
 
 tilemlp_status tilemlp_plan_describe(const tilemlp_plan *plan, tilemlp_plan_info *info) {
-  if (!plan) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "plan is null");
+  TILEMLP_REFUSE_IF(!plan, "plan is null");
   TILEMLP_TRY(tilemlp_check_size(info, sizeof *info, sizeof *info, "info"));
   const tilemlp_layer *layer = plan->context->layer;
   const tilemlp_schedule *schedule = &plan->backward;
@@ -180,12 +142,12 @@ tilemlp_status tilemlp_plan_describe(const tilemlp_plan *plan, tilemlp_plan_info
       .blocks_outer = schedule->blocks_outer,
       .kept_rows = plan->kept_rows,
   };
-  for (int i = 0; i < layer->gradients.count; i++) {
-    if (!layer->gradients.entries[i].small && plan->backward_layout.sums[i].bytes) {
+  for (int i = 0; i < layer->gradients_count; i++) {
+    if (!layer->gradients[i].small && plan->backward_layout.sums[i].bytes) {
       info->sum_bytes = schedule->sum_bytes;
     }
   }
-  return tilemlp_success();
+  return TILEMLP_SUCCESS;
 }
 
 void tilemlp_plan_destroy(tilemlp_plan *plan) {

@@ -1,6 +1,5 @@
 /* A plan: what a call computes, in which tiles, and where its buffers lie. */
-#ifndef TILEMLP_PLAN_PLAN_H
-#define TILEMLP_PLAN_PLAN_H
+#pragma once
 
 #include "context.h"
 
@@ -57,5 +56,3 @@ static inline bool has_lasting_carry(const tilemlp_plan *plan, int result) {
   return plan->options.lasting_carry && result != TILEMLP_DX &&
          tilemlp_dtype_bytes(wanted_type(plan, result)) == 2;
 }
-
-#endif

@@ -89,8 +89,8 @@ static bool is_worth_pricing(const tilemlp_plan *plan, const tilemlp_schedule *s
   }
   if (schedule->blocks_outer && context->layer->tiles_outer) return false;
   bool open = false;
-  for (int i = 0; i < context->layer->gradients.count; i++) {
-    const tilemlp_gradient *gradient = &context->layer->gradients.entries[i];
+  for (int i = 0; i < context->layer->gradients_count; i++) {
+    const tilemlp_gradient *gradient = &context->layer->gradients[i];
     if (gradient->small || !layout->sums[i].bytes) continue;
     open = true;
     if (schedule->sum_bytes == 1 &&
@@ -175,7 +175,7 @@ tilemlp_status tilemlp_choose_tiles(tilemlp_plan *plan) {
   if (plan->options.tokens == 0) {
     plan->forward = plan->backward =
         (tilemlp_schedule){.rows = 1, .block = plan->context->intermediate};
-    return tilemlp_success();
+    return TILEMLP_SUCCESS;
   }
   const sizes rows = list_rows(plan);
   const sizes blocks = list_blocks(plan);
@@ -200,7 +200,7 @@ tilemlp_status tilemlp_choose_tiles(tilemlp_plan *plan) {
   if (best.forward && best.backward) adopt(plan, best);
   free(list);
 
-  if (plan->workspace_bytes <= budget) return tilemlp_success();
+  if (plan->workspace_bytes <= budget) return TILEMLP_SUCCESS;
   return tilemlp_fail(TILEMLP_TOO_SMALL,
                       "the budget of %" PRId64 " bytes is too small for one tile: %s needs %" PRId64
                       " bytes for %" PRId64 " tokens, and is much faster with some more",

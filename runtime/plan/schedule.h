@@ -3,12 +3,9 @@
  * Forward and backward share the workspace but not their tiles. Forward has no sums to keep open,
  * so it takes whole rows of units, as many as pay. Backward may also cut the units into blocks,
  * which keeps its tiles tall in a small budget. */
-#ifndef TILEMLP_PLAN_SCHEDULE_H
-#define TILEMLP_PLAN_SCHEDULE_H
+#pragma once
 
 #include "plan.h"
 
 /* Fills in a plan's schedules, layouts and workspace size. */
 tilemlp_status tilemlp_choose_tiles(tilemlp_plan *plan);
-
-#endif

@@ -14,9 +14,9 @@ tilemlp_status tilemlp_fail(tilemlp_code code, const char *format, ...) {
 }
 
 tilemlp_status tilemlp_check_size(const void *given, size_t least, size_t size, const char *name) {
-  if (!given) return tilemlp_fail(TILEMLP_BAD_ARGUMENT, "%s is null", name);
+  TILEMLP_REFUSE_IF(!given, "%s is null", name);
   const size_t stated = *(const size_t *)given;
-  if (stated >= least && stated <= size) return tilemlp_success();
+  if (stated >= least && stated <= size) return TILEMLP_SUCCESS;
   return tilemlp_fail(TILEMLP_BAD_ARGUMENT,
                       "%s->size is %zu, but this runtime's struct has %zu bytes: start from "
                       "TILEMLP_INIT, with the header of the runtime that is linked",

@@ -1,11 +1,8 @@
 /* Checks a call's arguments before anything is written. */
-#ifndef TILEMLP_RUN_ARGS_H
-#define TILEMLP_RUN_ARGS_H
+#pragma once
 
 #include "../plan/plan.h"
 
 /* Also copies `given` into `args` with its defaults filled in, and says which path it takes. */
 tilemlp_status tilemlp_check_args(const tilemlp_plan *plan, const tilemlp_args *given,
                                   bool backward, tilemlp_args *args, bool *fused);
-
-#endif

@@ -98,7 +98,7 @@ static tilemlp_status run_pass(const tilemlp_plan *plan, const tilemlp_args *giv
       .units = plan->context->intermediate};
   find_callers_tensors(&call);
   const char *failure = launch_pass(&call, backward, starts);
-  if (!failure) return tilemlp_success();
+  if (!failure) return TILEMLP_SUCCESS;
   return tilemlp_fail(TILEMLP_DEVICE_ERROR, "%s %s failed: %s", plan->context->layer->name,
                       backward ? "backward" : "forward", failure);
 }

@@ -20,7 +20,7 @@ static tilemlp_sum callers_sum(const tilemlp_call *call, int result, tilemlp_mat
 
 /* A tile's part of a gradient's scratch, which spans only one step of the outer loop. */
 static tilemlp_matrix open_part(const tilemlp_call *call, const tilemlp_tile *tile, int index) {
-  const tilemlp_gradient *gradient = &call->plan->context->layer->gradients.entries[index];
+  const tilemlp_gradient *gradient = &call->plan->context->layer->gradients[index];
   const tilemlp_open_sum *sum = &call->plan->backward_layout.sums[index];
   const bool blocks_outer = call->plan->backward.blocks_outer;
   const tilemlp_lengths counts = lengths_of(tile->tokens.count, 0, tile->units.count, 0);
@@ -35,7 +35,7 @@ static tilemlp_matrix open_part(const tilemlp_call *call, const tilemlp_tile *ti
 
 tilemlp_share tilemlp_share_of(const tilemlp_call *call, const tilemlp_tile *tile, int index,
                                tilemlp_matrix window) {
-  const tilemlp_gradient *gradient = &call->plan->context->layer->gradients.entries[index];
+  const tilemlp_gradient *gradient = &call->plan->context->layer->gradients[index];
   if (!tilemlp_wants(call, TILEMLP_FOR(gradient->result))) return (tilemlp_share){.closes = false};
   const bool over_units = gradient->rows.axis == TILEMLP_TILE;
   const tilemlp_range part = over_units ? tile->units : tile->tokens;

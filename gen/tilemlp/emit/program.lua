@@ -68,11 +68,22 @@ local function layer_fields(spec, stages, masks)
     (".weights_per_unit = %d,"):format(1 + (program.paired and 2 or program.projections)),
   }
   lines[#lines + 1] = program.keep_binds_weights and ".keep_binds_weights = true,"
-  lines[#lines + 1] = program.fused_only and ('.fused_only = "%s",'):format(program.fused_only)
   lines[#lines + 1] = blocks_share_work(program) and ".tiles_outer = true," or nil
   for _, pass in ipairs(Program.PASSES) do
     local start = program.launches[pass].start[1] and ".start = start_" .. pass .. ", " or ""
     lines[#lines + 1] = (".%s = {%s.tile = %s},"):format(pass, start, pass)
+  end
+  return lines
+end
+
+--- The statements that fill in the parameters' shapes, given `units`.
+---@param model tilemlp.Program
+---@return string[]
+local function shape_lines(model)
+  local lines = {}
+  for i, param in ipairs(model.params) do
+    local head = ("config.shapes[%s] = (tilemlp_shape){"):format(Masks.result(param.name))
+    lines[i] = head .. table.concat(param.lengths, ", ") .. "};"
   end
   return lines
 end
@@ -85,6 +96,8 @@ return function(spec, stages, holes)
   local tables = print_tables(stages, masks)
   holes.masks, holes.indices, holes.tables = masks.definitions, tables.indices, tables.definitions
   holes.layer = c.append(layer_fields(spec, stages, masks), tables.fields)
+  holes.shapes = shape_lines(stages.model)
+  holes.checks_options, holes.checks_args = spec.compute == "fp8", spec.compute == "fp8"
   local passes = print_passes(stages.allocate, masks)
   holes.passes = passes
 

@@ -28,8 +28,11 @@ local function extent(program, name, lifetime, times, padded)
     return ("FIXED(%d)"):format(times)
   end
   local alignment = padded and (axis.follows == "units" and ROW_ALIGNMENT or program.alignment) or 1
-  local head = ("%s, %d"):format(AXES[lifetime][axis.follows], times)
-  return alignment > 1 and ("PADDED(%s, %d)"):format(head, alignment) or "ALONG(" .. head .. ")"
+  local along = AXES[lifetime][axis.follows]
+  if alignment > 1 then
+    return ("PADDED(%s, %d, %d)"):format(along, times, alignment)
+  end
+  return (along .. "("):gsub("^ALL_(%u+)%(", "ALL(%1, ") .. ("%d)"):format(times)
 end
 
 --- For each table, its entries: their items, and the name of their index or a comment.
@@ -134,10 +137,10 @@ end
 local function work_entries(program, masks, path)
   local list = {}
   for i, work in ipairs(program.work[path] or {}) do
-    local entry = { (".launch = %d"):format(work.launch), ".needs = " .. masks:of(work.needs) }
+    local entry = { ("%d"):format(work.launch), masks:of(work.needs) }
     for _, name in ipairs({ "m", "n", work.k and "k" }) do
       local length = extent(program, work[name].axis, "block", work[name].times, not work.k)
-      entry[#entry + 1] = "." .. name .. " = " .. length
+      entry[#entry + 1] = length
     end
     entry[#entry + 1] = (".element_bytes = %d"):format(work.element_bytes)
     entry[#entry + 1] = work.rows and ".rows = TILEMLP_" .. work.rows:upper()
@@ -161,8 +164,16 @@ local TABLES = {
   { "buffers", "tilemlp_buffer", "The workspace." },
   { "saved", "tilemlp_buffer", "What forward may keep for backward." },
   { "gradients", "tilemlp_gradient", "Backward's sums." },
-  { "fused_work", "tilemlp_work", "What a tile costs on the fused path." },
-  { "library_work", "tilemlp_work", "What a tile costs on the library path." },
+  {
+    "fused_work",
+    "tilemlp_work",
+    "A tile's work on the fused path: each one's launch, its needs, and its m, n and k.",
+  },
+  {
+    "library_work",
+    "tilemlp_work",
+    "A tile's work on the library path: each one's launch, its needs, and its m, n and k.",
+  },
 }
 
 ---@class tilemlp.Tables
@@ -181,13 +192,13 @@ return function(stages, masks)
     local lines = { "/* " .. kind[3] .. " */", ("static const %s %s[] = {"):format(kind[2], name) }
     for _, entry in ipairs(list) do
       indices[#indices + 1] = entry.index
-      lines[#lines + 1] = entry.comment and "    /* " .. entry.comment .. " */"
       local open = entry.index and "[" .. entry.index .. "] = {" or "{"
-      c.append(lines, c.hanging(open, entry, "},", WIDTH), "    ")
+      local close = entry.comment and "}, /* " .. entry.comment .. " */" or "},"
+      c.append(lines, c.hanging(open, entry, close, WIDTH), "    ")
     end
     if list[1] then
       c.append(tables.definitions, c.append(lines, { "};", "" }))
-      table.insert(tables.fields, (".%s = {%s, %d},"):format(name, name, #list))
+      table.insert(tables.fields, "TABLE(" .. name .. "),")
     end
     if indices[1] then
       c.append(tables.indices, c.hanging("enum { ", indices, " };", c.COLUMNS))

@@ -247,7 +247,7 @@ return function(program)
     local buffer = program:buffer(name)
     buffer.lifetime, buffer.format, buffer.slab = nil, "bf16", ALIGNMENT
   end
-  program.alignment, program.fused_only = ALIGNMENT, "FP8"
+  program.alignment, program.fused_only = ALIGNMENT, true
 
   -- Only the derivative's kernel reads what was kept, and it takes the scales from its own weights.
   program.keep_needs, program.keep_binds_weights = derivative.needs, true

@@ -241,7 +241,7 @@ return function(lowered, target)
   local fusable = target == "cuda"
     and program.dtype ~= "fp32"
     and program.axes.hidden.length % 8 == 0
-  local paths = { fused = fusable or program.fused_only ~= nil, library = not program.fused_only }
+  local paths = { fused = fusable or program.fused_only, library = not program.fused_only }
   program.work = { fused = paths.fused and {} or nil, library = paths.library and {} or nil }
   program.launches = {}
   for _, pass in ipairs(Program.PASSES) do

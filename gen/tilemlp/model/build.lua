@@ -12,11 +12,15 @@ local function list_params(program, units)
   for _, buffer in ipairs(program.buffers) do
     local function length(name)
       local axis = program.axes[name]
-      return axis.length or units * (axis.times or 1) * (buffer.packing and 2 or 1)
+      local times = (axis.times or 1) * (buffer.packing and 2 or 1)
+      local formula = (times > 1 and ("%d * "):format(times) or "") .. "units"
+      return axis.length or units * times, axis.length and ("%d"):format(axis.length) or formula
     end
     if buffer.tensor == "weights" and not seen[buffer.param] then
       seen[buffer.param] = true
-      local param = { name = buffer.param, rows = length(buffer.rows), cols = length(buffer.cols) }
+      local param = { name = buffer.param, lengths = {} }
+      param.rows, param.lengths[1] = length(buffer.rows)
+      param.cols, param.lengths[2] = length(buffer.cols)
       table.insert(program.params, param)
     end
   end

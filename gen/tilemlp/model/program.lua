@@ -56,6 +56,7 @@
 ---@field name string
 ---@field rows integer
 ---@field cols integer
+---@field lengths string[] the same as C, for a slice of so many `units`
 
 ---@class tilemlp.Program
 ---@field dtype string
@@ -72,7 +73,7 @@
 ---@field alignment integer of tiles, blocks and kept tokens
 ---@field keep_needs tilemlp.Needs the results for which keeping saves work
 ---@field keep_binds_weights? boolean what was kept is right only beside the very same weights
----@field fused_only? string its arithmetic, if that has no library path
+---@field fused_only? boolean its arithmetic has no library path
 ---@field launches? table<string, tilemlp.Launches> by pass, from lower/fuse.lua
 ---@field work? table<string, tilemlp.Work[]> by path, likewise
 ---@field storage? tilemlp.Storage[] from lower/allocate.lua

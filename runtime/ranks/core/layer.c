@@ -9,8 +9,8 @@ tilemlp_layer_facts tilemlp_layer_facts_of(const tilemlp_context *context) {
                                .needs_forward_weights = layer->keep_binds_weights,
                                .tile = layer->tile,
                                .keep = layer->keep};
-  for (int i = 0; i < layer->parameters.count; i++) {
-    const tilemlp_parameter *parameter = &layer->parameters.entries[i];
+  for (int i = 0; i < layer->parameters_count; i++) {
+    const tilemlp_parameter *parameter = &layer->parameters[i];
     const bool units_in_cols = parameter->cols.axis == TILEMLP_ALL_UNITS;
     facts.params[parameter->index] = (tilemlp_param_facts){
         .has_units = units_in_cols || parameter->rows.axis == TILEMLP_ALL_UNITS,
