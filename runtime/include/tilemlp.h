@@ -65,7 +65,15 @@ typedef enum tilemlp_param {
   TILEMLP_GATE_BIAS,
   TILEMLP_UP_BIAS,
   TILEMLP_GATE_UP_BIAS,
-  TILEMLP_DOWN_BIAS
+  TILEMLP_DOWN_BIAS,
+  TILEMLP_GATE_A, /* an adapter's factors: A is [rank, in] and B is [out, rank] */
+  TILEMLP_GATE_B,
+  TILEMLP_UP_A,
+  TILEMLP_UP_B,
+  TILEMLP_GATE_UP_A,
+  TILEMLP_GATE_UP_B,
+  TILEMLP_DOWN_A,
+  TILEMLP_DOWN_B
 } tilemlp_param;
 
 enum { TILEMLP_MAX_PARAMS = 16 };
@@ -213,6 +221,10 @@ typedef struct tilemlp_args {
   const int32_t *routing_indices;
   const float *routing_weights;
   float *routing_grad;
+
+  /* For a spec with `adapter`, and one with `weights = "nf4"`: see tilemlp_adapters.h. */
+  const struct tilemlp_adapter_args *adapter;
+  const struct tilemlp_nf4_args *nf4;
 } tilemlp_args;
 
 /* Neither allocates nor waits for the GPU, so both can be captured in a CUDA graph. */
