@@ -25,8 +25,9 @@ function tilemlp.generate(spec, target, sources, options)
   return nil, tostring(result)
 end
 
-for _, name in ipairs({ "load", "stages", "generate" }) do
-  tilemlp[name] = require("tilemlp.locale").neutral(tilemlp[name])
-end
+local neutral = require("tilemlp.locale").neutral
+tilemlp.load = neutral(tilemlp.load)
+tilemlp.stages = neutral(tilemlp.stages)
+tilemlp.generate = neutral(tilemlp.generate)
 
 return tilemlp

@@ -142,13 +142,19 @@ function commands.explain(arguments)
     order[#order + 1] = spec[key.name] ~= nil and key.name or nil
   end
   local model = stages.model
-  document.program = { params = model.params, buffers = model.buffers }
-  for _, pass in ipairs({ "forward", "backward" }) do
-    document.program[pass] = {}
-    for i, operation in ipairs(model[pass]) do
-      document.program[pass][i] = equation(model, operation)
+  local function equations(operations)
+    local lines = {}
+    for i, operation in ipairs(operations) do
+      lines[i] = equation(model, operation)
     end
+    return lines
   end
+  document.program = {
+    params = model.params,
+    buffers = model.buffers,
+    forward = equations(model.forward),
+    backward = equations(model.backward),
+  }
   order[#order + 1] = "program"
   print(to_json(document, order))
 end

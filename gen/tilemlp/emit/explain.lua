@@ -110,7 +110,7 @@ function printers.model(model)
   return lines
 end
 
----@param nodes tilemlp.Node[]
+---@param nodes tilemlp.Launch[]
 ---@return string[]
 local function launch_lines(nodes)
   local lines = {}

@@ -24,7 +24,7 @@ local Printer = {}
 Printer.__index = Printer
 
 --- Appends the operations under `nodes` to `list`, each once. A split part has its own.
----@param nodes? tilemlp.Node[]
+---@param nodes? tilemlp.Launch[]
 ---@param list table
 ---@return table list which is also their set
 local function operations_under(nodes, list)
@@ -76,7 +76,7 @@ function Printer:wanted_products(products, width)
   return c.append(lines, call)
 end
 
----@param node tilemlp.Node
+---@param node tilemlp.Launch
 ---@param guarded boolean whatever it computes is known to be wanted
 ---@param width integer
 ---@return string[]
@@ -106,7 +106,7 @@ end
 
 --- Declares the operations that `nodes[index]` launches itself or shares with another node or
 --- between its branches. So each is declared once, in the innermost block that has all its uses.
----@param nodes tilemlp.Node[]
+---@param nodes tilemlp.Launch[]
 ---@param index integer
 ---@param declared table<tilemlp.Operation, true>
 ---@param width integer
@@ -127,7 +127,7 @@ function Printer:declarations(nodes, index, declared, width)
   return lines
 end
 
----@param node tilemlp.Node
+---@param node tilemlp.Launch
 ---@param guarded boolean
 ---@param declared table<tilemlp.Operation, true>
 ---@param width integer
@@ -145,7 +145,7 @@ function Printer:branch(node, guarded, declared, width)
   return c.append(c.append(c.append(lines, { "} else {" }), otherwise, "  "), { "}" })
 end
 
----@param nodes tilemlp.Node[]
+---@param nodes tilemlp.Launch[]
 ---@param guarded boolean
 ---@param declared table<tilemlp.Operation, true>
 ---@param width integer
@@ -179,7 +179,7 @@ function Printer:define(head, body)
 end
 
 ---@param name string
----@param nodes tilemlp.Node[]
+---@param nodes tilemlp.Launch[]
 ---@param guarded boolean
 function Printer:step(name, nodes, guarded)
   local body = self:block(nodes, guarded, {}, c.COLUMNS - 2)

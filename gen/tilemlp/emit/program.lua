@@ -67,7 +67,7 @@ local function layer_fields(spec, stages, masks)
     (".alignment = %d,"):format(program.alignment),
     (".weights_per_unit = %d,"):format(1 + (program.paired and 2 or program.projections)),
   }
-  lines[#lines + 1] = program.keep_binds_weights and ".keep_binds_weights = true,"
+  lines[#lines + 1] = program.keep_binds_weights and ".keep_binds_weights = true," or nil
   lines[#lines + 1] = blocks_share_work(program) and ".tiles_outer = true," or nil
   for _, pass in ipairs(Program.PASSES) do
     local start = program.launches[pass].start[1] and ".start = start_" .. pass .. ", " or ""

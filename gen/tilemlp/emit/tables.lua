@@ -144,7 +144,7 @@ local function work_entries(program, masks, path)
     end
     entry[#entry + 1] = (".element_bytes = %d"):format(work.element_bytes)
     entry[#entry + 1] = work.rows and ".rows = TILEMLP_" .. work.rows:upper()
-    entry[#entry + 1] = work.overlaps and ".overlaps = true"
+    entry[#entry + 1] = work.overlaps and ".overlaps = true" or nil
     list[i], entry.comment = entry, work.text
   end
   return list

@@ -9,8 +9,8 @@ local needs = require("tilemlp.model.needs")
 ---@field recompute_needs tilemlp.Needs these count only if some tokens were not kept
 
 --- Calls `visit` with each launch, and the path that it is confined to, if any.
----@param nodes? tilemlp.Node[]
----@param visit fun(launch: tilemlp.Node, path?: string)
+---@param nodes? tilemlp.Launch[]
+---@param visit fun(launch: tilemlp.Launch, path?: string)
 ---@param path? string
 local function each_launch(nodes, visit, path)
   for _, node in ipairs(nodes or {}) do

@@ -44,7 +44,8 @@ function Rewrite:copy(name, rows, reader, partner)
     end
   end
   local buffer = program:find(copy_name)
-    or program:declare({ name = copy_name, rows = rows, cols = depth, format = "e4m3", slab = SLAB })
+    or program:declare({ name = copy_name, rows = rows, cols = depth })
+  buffer.format, buffer.slab = "e4m3", SLAB
   buffer.lifetime = LIFETIMES[of.tensor] or "block"
   table.insert(self.copies, { buffer = buffer, of = of, partner = partner, needs = reader })
   return copy_name
@@ -90,7 +91,7 @@ function Rewrite:host_value_grad(map, grads)
   local program = self.program
   local second = grads[2] or (program.paired and grads[1]) or "value_grad"
   map.recompute_inputs = { self:copy(grads[1], "tokens", {}), self:copy(second, "tokens", {}) }
-  local halves = Program.clone(map.recompute_inputs)
+  local halves = { map.recompute_inputs[1], map.recompute_inputs[2] }
   if program.paired then
     halves[2] = "next_piece(" .. halves[2] .. ")"
   end

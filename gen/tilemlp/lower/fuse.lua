@@ -11,18 +11,18 @@ local price = require("tilemlp.lower.work")
 -- TILEMLP_MAX_PRODUCTS in runtime/include/tilemlp_layer.h.
 local MAX_PRODUCTS = 4
 
----@class tilemlp.Node a launch, a branch, or a part that runs on kept tokens and then on the rest
+---@class tilemlp.Launch a launch, a branch, or a part that runs on kept tokens and then on the rest
 ---@field kernel? string
 ---@field arguments? tilemlp.Operation[][] the kernel's, each a list that may be empty
 ---@field in_registers? string[] buffers that the kernel stores only to keep them
 ---@field when? tilemlp.Needs|"fused"|"kept"|"first_block"
 ---@field split? string the part's name
----@field body? tilemlp.Node[]
----@field otherwise? tilemlp.Node[]
+---@field body? tilemlp.Launch[]
+---@field otherwise? tilemlp.Launch[]
 
 ---@class tilemlp.Launches of one pass
----@field start tilemlp.Node[] once per call
----@field tile tilemlp.Node[] for each tile and block
+---@field start tilemlp.Launch[] once per call
+---@field tile tilemlp.Launch[] for each tile and block
 
 ---@class tilemlp.Activation the maps of a pass, and the products that feed them
 ---@field value tilemlp.Operation
@@ -33,15 +33,15 @@ local MAX_PRODUCTS = 4
 
 ---@param kernel string
 ---@param ... tilemlp.Operation[]
----@return tilemlp.Node
+---@return tilemlp.Launch
 local function launch(kernel, ...)
   return { kernel = kernel, arguments = { ... } }
 end
 
 ---@param when tilemlp.Needs|string
----@param body tilemlp.Node[]
----@param otherwise? tilemlp.Node[]
----@return tilemlp.Node[]
+---@param body tilemlp.Launch[]
+---@param otherwise? tilemlp.Launch[]
+---@return tilemlp.Launch[]
 local function branch(when, body, otherwise)
   return { { when = when, body = body, otherwise = otherwise } }
 end
@@ -102,7 +102,7 @@ end
 
 ---@param program tilemlp.Program
 ---@param group tilemlp.Activation
----@return tilemlp.Node
+---@return tilemlp.Launch
 local function fused_activate(program, group)
   local map = Program.clone(group.value)
   local text = equation(program, map) .. ", with those in registers unless they are kept"
@@ -120,7 +120,7 @@ end
 ---@param program tilemlp.Program
 ---@param group tilemlp.Activation
 ---@param paths table<string, boolean>
----@return tilemlp.Node[]
+---@return tilemlp.Launch[]
 local function activation_launches(program, group, paths)
   local function by_path(fused, library)
     if paths.fused and paths.library then
@@ -157,7 +157,7 @@ local function activation_launches(program, group, paths)
 end
 
 --- Whether a product may join a launch: none of its products may read another's result.
----@param node? tilemlp.Node
+---@param node? tilemlp.Launch
 ---@param product tilemlp.Operation
 ---@return boolean
 local function can_join(node, product)
@@ -175,8 +175,8 @@ local function can_join(node, product)
 end
 
 --- Appends a node under its guards, which it shares with the node before where they are the same.
----@param nodes tilemlp.Node[]
----@param node tilemlp.Node
+---@param nodes tilemlp.Launch[]
+---@param node tilemlp.Launch
 ---@param guards (tilemlp.Needs|string)[]
 local function append_guarded(nodes, node, guards)
   local function key(when)
@@ -186,7 +186,7 @@ local function append_guarded(nodes, node, guards)
     if #nodes == 0 or key(nodes[#nodes].when) ~= key(guard) then
       nodes[#nodes + 1] = { when = guard, body = {} }
     end
-    nodes = nodes[#nodes].body --[[@as tilemlp.Node[] ]]
+    nodes = nodes[#nodes].body --[[@as tilemlp.Launch[] ]]
   end
   nodes[#nodes + 1] = node
 end
@@ -204,7 +204,7 @@ local function fuse_pass(program, pass, paths)
   end
 
   local launches = { start = {}, tile = {} }
-  local last ---@type tilemlp.Node?
+  local last ---@type tilemlp.Launch?
   local function add(node, place, wanted)
     local guards = {}
     if pass == "backward" then

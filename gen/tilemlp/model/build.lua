@@ -39,7 +39,9 @@ return function(spec)
   end
   program.keep_needs = {}
   for _, operation in ipairs(program.backward) do
-    program.keep_needs = needs.union(program.keep_needs, operation.recomputes and operation.needs)
+    if operation.recomputes then
+      program.keep_needs = needs.union(program.keep_needs, operation.needs)
+    end
   end
   return program
 end

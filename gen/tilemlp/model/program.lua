@@ -75,7 +75,7 @@
 ---@field keep_binds_weights? boolean what was kept is right only beside the very same weights
 ---@field fused_only? boolean its arithmetic has no library path
 ---@field launches? table<string, tilemlp.Launches> by pass, from lower/fuse.lua
----@field work? table<string, tilemlp.Work[]> by path, likewise
+---@field work? { fused?: tilemlp.Work[], library?: tilemlp.Work[] } by path, likewise
 ---@field storage? tilemlp.Storage[] from lower/allocate.lua
 ---@field homes? table<string, table<string, string>> by pass: each buffer's storage, likewise
 local Program = {}
@@ -219,9 +219,10 @@ end
 function Program:add_term(pass, out, a, b)
   local product = self:writer(pass, out)
   if not product then
-    product = { kind = "product", name = out .. "_product", inputs = { a, b }, outputs = { out } }
-    self:append(pass, product).terms = {}
-    product.inputs = {}
+    local fresh =
+      { kind = "product", name = out .. "_product", inputs = { a, b }, outputs = { out } }
+    product = self:append(pass, fresh)
+    product.inputs, product.terms = {}, {}
   end
   local rows, first = self:buffer(out).rows, self:buffer(a)
   table.insert(product.terms, (first.rows == rows or first.cols == rows) and { a, b } or { b, a })
