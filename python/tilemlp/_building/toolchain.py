@@ -155,6 +155,7 @@ def for_cuda(sources: list[str], capability: tuple[int, int]) -> Recipe:
     major = nvcc.version[0]
     card = "90a" if capability == (9, 0) else f"{capability[0]}{capability[1]}"
     cuda = [str(nvcc.path), "-std=c++17", "-O3", "-Xcompiler=-fPIC", *_INCLUDES]
+    cuda += ["--split-compile=0"]  # on every core
     cuda += [f"-gencode=arch=compute_{card},code=sm_{card}"]
     cuda += [f"-ccbin={cxx[-1]}"] if len(cxx) == 1 else []
     if not (nvcc.root / "include/cublas_v2.h").exists():

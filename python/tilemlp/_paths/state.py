@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from tilemlp import _sharding
 
-_CONTAINERS = (dict, list, set, deque)
+_CONTAINERS = (OrderedDict, dict, list, set, deque)
 _SCALARS = (int, float, str, type(None), torch.dtype, torch.device)
+_OWN_VALUES = (*_SCALARS, nn.Module, Tensor)
 _LONGEST = 10_000  # a longer container is data rather than a setting, and is not copied
 _DEPTH = 4  # for example: a hook, its closure, an object in that, the object's list
 
@@ -70,13 +71,9 @@ class Snapshot:
     """Shallow copies of some containers."""
 
     def __init__(self, holders: Iterable[Any]) -> None:
-        self._empty: list[Any] = []  # as most of a module's tables are
-        self._copies: list[tuple[Any, list[Any]]] = []
-        for holder in holders:
-            if holder:
-                self._copies.append((holder, _contents(holder)))
-            else:
-                self._empty.append(holder)
+        holders = list(holders)
+        self._empty = [holder for holder in holders if not holder]  # as most of a module's are
+        self._copies = [(holder, _contents(holder)) for holder in holders if holder]
 
     def _changed(self) -> list[tuple[Any, list[Any]]]:
         changed = [(one, old) for one, old in self._copies if not _are_same(old, _contents(one))]
@@ -99,8 +96,10 @@ class Snapshot:
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
-        present = Snapshot([*self._empty, *(holder for holder, _ in self._copies)])
-        self.restore()
+        changed = self._changed()
+        present = Snapshot(holder for holder, _ in changed)
+        for holder, old in changed:
+            _fill(holder, old)
         try:
             yield
         finally:
@@ -128,11 +127,13 @@ def held_by(module: nn.Module | None) -> tuple[list[Any], list[Any]]:
         if not holder:
             continue
         for value in _own_entries(holder).values() if isinstance(holder, dict) else holder:
-            if isinstance(value, _CONTAINERS):
+            if type(value) in _CONTAINERS and not value:
+                holders.append(value)
+            elif isinstance(value, _CONTAINERS):
                 if len(value) <= _LONGEST and id(value) not in seen:
                     seen.add(id(value))
                     holders.append(value)
-            elif not isinstance(value, (*_SCALARS, Tensor, nn.Module)):
+            elif not isinstance(value, _OWN_VALUES):
                 others.append(value)
     return holders, others
 

@@ -5,6 +5,7 @@ through those operators and their arguments. So two runs with equal traces compu
 """
 
 import contextlib
+import functools
 import gc
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,10 +16,12 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-Memory = StorageWeakRef | int  # a tensor without a storage stands for itself, by its id
+Memory = int  # the address of a storage, or the id of a tensor that has none
 
 _COLLECTIVES = ("c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd")
 _LITERALS = (int, str, complex, type(None), torch.dtype, torch.device, torch.memory_format)
+_CONSTANT, _DETACH = torch.ops.aten.lift_fresh.default, torch.ops.aten.detach.default
+_COMMON_LEAVES = {Tensor, torch.nn.Parameter, int, float, bool}
 _INNER = "a tensor that the block made, or a view"
 
 
@@ -26,24 +29,49 @@ class Unrepeatable(Exception):
     """The block cannot be run in tiles, and then again. The text completes "because ..."."""
 
 
-def _leaves(value: Any) -> Iterator[Any]:
-    """A tensor that only wraps others gives those."""
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _leaves(item)
-    elif isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__"):
-        yield from _leaves([getattr(value, name) for name in value.__tensor_flatten__()[0]])
-    else:
-        yield value
+class _Operator(NamedTuple):
+    """What need be asked of an operator only once."""
+
+    name: str
+    written: tuple[tuple[int, str], ...]  # the position and name of each argument that it changes
+    changes_only_shape: bool  # as `t_` does
+    communicates: bool
+    is_random: bool
 
 
-def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in _leaves(value) if isinstance(leaf, Tensor)]
+@functools.cache
+def _operator(func: Any) -> _Operator:
+    arguments = enumerate(func._schema.arguments if hasattr(func, "_schema") else ())
+    written = [
+        (at, one.name) for at, one in arguments if one.alias_info and one.alias_info.is_write
+    ]
+    tags = getattr(func, "tags", ())
+    return _Operator(
+        str(func),
+        tuple(written),
+        torch.Tag.inplace_view in tags,
+        func.namespace in _COLLECTIVES,
+        torch.Tag.nondeterministic_seeded in tags,
+    )
 
 
-def _memory(tensor: Tensor) -> Memory:
-    """The weak reference keeps its address from being used again."""
-    return StorageWeakRef(tensor.untyped_storage()) if torch._C._has_storage(tensor) else id(tensor)
+def _leaves(values: Iterable[Any]) -> list[Any]:
+    """Without nesting. A tensor that only wraps others gives those."""
+    leaves = []
+    for value in values:
+        if type(value) in _COMMON_LEAVES:
+            leaves.append(value)
+        elif isinstance(value, list | tuple):
+            leaves += _leaves(value)
+        elif isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__"):
+            leaves += _leaves(getattr(value, name) for name in value.__tensor_flatten__()[0])
+        else:
+            leaves.append(value)
+    return leaves
+
+
+def _tensors(values: Iterable[Any]) -> list[Tensor]:
+    return [leaf for leaf in _leaves(values) if isinstance(leaf, Tensor)]
 
 
 def _version(tensor: Tensor) -> int:
@@ -92,92 +120,101 @@ class Watch(TorchDispatchMode):
         self.problem: str | None = None  # for a block that swallows the exception
         self.reads_values = False  # into Python, where they may decide what the block does next
         self._device = tile.device
-        self._listed = {_memory(one) for one in _tensors(listed)}
-        self._listed_ids = {id(one) for one in _tensors(listed)}
+        self._storages: dict[Memory, StorageWeakRef] = {}  # which keep an address from being reused
+        tensors = _tensors(listed)
+        self._listed, self._listed_ids = set(map(self._memory, tensors)), set(map(id, tensors))
         self._made: set[Memory] = set()
-        self._from_tokens = {_memory(tile)}
-        self._results = {id(tile): (weakref.ref(tile), _memory(tile))}
+        self._from_tokens = {self._memory(tile)}
+        self._results = {id(tile): (weakref.ref(tile), self._memory(tile))}
         self._log: list[tuple[Call, set[Memory], set[Memory]]] = []  # with its reads and writes
         self._is_paused = False
+
+    def _memory(self, tensor: Tensor) -> Memory:
+        if not torch._C._has_storage(tensor):
+            return id(tensor)
+        storage = tensor.untyped_storage()
+        if (address := storage._cdata) not in self._storages:
+            self._storages[address] = StorageWeakRef(storage)
+        return address
 
     def refuse(self, problem: str) -> NoReturn:
         self.problem = problem
         raise Unrepeatable(problem)
 
-    def _written(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> set[Memory]:
-        schema = getattr(func, "_schema", None)
-        if schema is None or not schema.is_mutable:
+    def _written(self, operator: _Operator, args: Any, kwargs: dict[str, Any]) -> set[Memory]:
+        given = (args[at] if at < len(args) else kwargs.get(name) for at, name in operator.written)
+        tensors = _tensors(given)
+        if operator.changes_only_shape and all(map(self._is_result, tensors)):
             return set()
-        given = dict(zip((one.name for one in schema.arguments), args, strict=False)) | kwargs
-        names = [one.name for one in schema.arguments if one.alias_info and one.alias_info.is_write]
-        tensors = _tensors([given.get(name) for name in names])
-        if torch.Tag.inplace_view in func.tags and all(map(self._is_result, tensors)):
-            return set()  # such as `t_`, which leaves the memory as it is
-        return set(map(_memory, tensors))
+        return set(map(self._memory, tensors))
 
     def _is_result(self, tensor: Tensor) -> bool:
         entry = self._results.get(id(tensor))
         return entry is not None and entry[0]() is tensor
 
-    def _describe(self, leaf: Any) -> object:
-        if isinstance(leaf, Tensor):
-            if id(leaf) in self._listed_ids:
-                return _Outside(leaf)
-            # Holding an alias of a weight would keep ZeRO-3 from freeing what it has gathered.
-            known = (self._made, self._from_tokens, self._listed)
-            is_inner = self._is_result(leaf) or any(_memory(leaf) in one for one in known)
-            return _INNER if is_inner else _Outside(leaf)
-        if isinstance(leaf, float):
-            return leaf if leaf == leaf else "nan"
-        return leaf if isinstance(leaf, _LITERALS) else type(leaf)
+    def _read(self, name: str, leaves: list[Any]) -> tuple[Call, set[Memory]]:
+        arguments: list[object] = []
+        read = set()
+        for leaf in leaves:
+            if isinstance(leaf, Tensor):
+                read.add(memory := self._memory(leaf))
+                arguments.append(_INNER if self._is_inner(leaf, memory) else _Outside(leaf))
+            elif isinstance(leaf, float):
+                arguments.append(leaf if leaf == leaf else "nan")
+            elif isinstance(leaf, torch.Generator):
+                self.refuse("it draws random numbers from a generator of its own")
+            else:
+                arguments.append(leaf if isinstance(leaf, _LITERALS) else type(leaf))
+        return Call(name, arguments), read
+
+    def _is_inner(self, tensor: Tensor, memory: Memory) -> bool:
+        """Holding an alias of a weight would keep ZeRO-3 from freeing what it has gathered."""
+        if memory in self._listed:
+            return id(tensor) not in self._listed_ids
+        return memory in self._made or memory in self._from_tokens or self._is_result(tensor)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.lift_fresh.default:  # a constant, which counts as read
+        if func is _CONSTANT:  # which then counts as a tensor from outside
             return func(*args)
-        kwargs = kwargs or {}
-        leaves = list(_leaves([args, list(kwargs.values())]))
-        if func.namespace in _COLLECTIVES:
+        kwargs, operator = kwargs or {}, _operator(func)
+        if operator.communicates:
             self.refuse("it communicates with other ranks, which may have fewer tiles")
-        if any(isinstance(leaf, torch.Generator) for leaf in leaves):
-            self.refuse("it draws random numbers from a generator of its own")
-        written = self._written(func, args, kwargs)
+        written = self._written(operator, args, kwargs) if operator.written else set()
         if not written <= self._made:
             self.refuse("it changes a buffer, or another tensor that it did not make")
-        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
+        leaves = _leaves([*args, *kwargs.values()])
+        if operator.is_random:
             leaves += random_state(self._device)
-        call = Call(str(func), [self._describe(leaf) for leaf in leaves])
-        read = {_memory(leaf) for leaf in leaves if isinstance(leaf, Tensor)}
+        call, read = self._read(operator.name, leaves)
 
         result = func(*args, **kwargs)
-        for tensor in _tensors(result):
-            memory = _memory(tensor)
-            written.add(memory)
-            if not any(tensor is leaf for leaf in leaves):
+        for tensor in _tensors([result]):
+            written.add(memory := self._memory(tensor))
+            if id(tensor) not in map(id, leaves):
                 self._results[id(tensor)] = weakref.ref(tensor), memory
             if memory not in read:
                 self._made.add(memory)
         if not read.isdisjoint(self._from_tokens):
             self._from_tokens |= written
             self.reads_values |= isinstance(result, int | float)
-        if not self._is_paused and func is not torch.ops.aten.detach.default:
+        if not self._is_paused and func is not _DETACH:
             self._log.append((call, read, written))
         return result
 
     @contextlib.contextmanager
     def as_one_call(self, name: str, inputs: Iterable[Tensor | None]) -> Iterator[list[Tensor]]:
         """For a step that the passes carry out differently. Add its results to the list."""
-        tensors, results = _tensors(list(inputs)), []
+        tensors, results = _tensors(inputs), []
         self._is_paused = True
         try:
             yield results
         finally:
             self._is_paused = False
-        call = Call(name, [self._describe(tensor) for tensor in tensors])
-        self._log.append((call, set(map(_memory, tensors)), set(map(_memory, results))))
+        self._log.append((*self._read(name, tensors), set(map(self._memory, results))))
 
     def trace(self, result: Tensor) -> list[Call]:
         """The calls on which `result` depends, from the last to the first."""
-        needed, calls = set(map(_memory, _tensors(result))), []
+        needed, calls = set(map(self._memory, _tensors([result]))), []
         for call, read, written in reversed(self._log):
             if not needed.isdisjoint(written):
                 needed |= read
@@ -190,7 +227,7 @@ class Watch(TorchDispatchMode):
             if (tensor := reference()) is not None:
                 yield memory, tensor.requires_grad
         for memory in self._made:
-            if isinstance(memory, StorageWeakRef) and not memory.expired():
+            if memory in self._storages and not self._storages[memory].expired():
                 yield memory, False
 
     def collect_garbage(self) -> None:
