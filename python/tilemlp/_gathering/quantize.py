@@ -10,23 +10,28 @@ from torch import Tensor, nn
 from tilemlp import _sharding
 from tilemlp._gathering.fp8 import FORMATS
 from tilemlp._gathering.weight import QuantizedGatherWeight, unwrapped
-from tilemlp._patching import recognise
+from tilemlp._patching import recognise, structure
 from tilemlp._patching.forward import installed
+from tilemlp._patching.likeness import Memo
 from tilemlp._patching.patch import require_module
-from tilemlp._patching.standin import linear_sizes
 from tilemlp._paths import generated
 
 
 def _mlp_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    memo: Memo[recognise.Finding] = Memo()
     for name, module in model.named_modules():
-        if not next(recognise.formulas(module), None):
+        is_nested = structure.is_named_like_an_mlp(module) and structure.nested(module)
+        if not structure.direct(module) and not is_nested:
             continue
         forward = installed(module)
-        finding = forward.finding if forward else recognise.examine(module, type(module).forward)
-        for child_name, child in module.named_children():
-            if finding.token_wise and linear_sizes(child):
-                base = child.get_base_layer() if hasattr(child, "get_base_layer") else child  # type: ignore[operator]
-                yield f"{name}.{child_name}".lstrip("."), base
+        own = (forward and forward.rebound) or type(module).forward
+        if recognise.examine(module, own, memo).token_wise:
+            for layer_name in (
+                structure.all_linears(module) if is_nested else structure.own_linears(module)
+            ):
+                layer: Any = module.get_submodule(layer_name)
+                base = layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer
+                yield f"{name}.{layer_name}".lstrip("."), base
 
 
 def _weight_of(name: str, layer: nn.Module) -> Tensor:
