@@ -27,6 +27,7 @@ FAMILIES = {
     "phi3": {"intermediate_size": UNITS, "num_key_value_heads": 2},
     "phi": {"intermediate_size": UNITS},
     "falcon": {"ffn_hidden_size": UNITS, "bias": True, "activation": "gelu_new"},
+    "bloom": {"hidden_dropout": 0.1},  # whose MLP also takes the residual
     "gpt2": {"n_inner": UNITS},  # with its dropouts on
 }
 

@@ -120,7 +120,8 @@ NOT_TOKEN_WISE = {
     "drop path": ("other tokens", drop_path),
     "state": ("stores something", remember),
     "pair": ("one tensor", lambda m, x: (m.down(value(m, x)), None)),
-    "two inputs": ("did not run", lambda m, x, residual: residual + m.down(value(m, x))),
+    "two inputs": ("did not run", lambda m, x, mask: mask * m.down(value(m, x))),
+    "gated residual": ("residual", lambda m, x, residual: m.down(value(m, x)) * (1 + residual)),
 }
 
 

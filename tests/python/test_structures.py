@@ -1,11 +1,13 @@
 """MLPs that are built otherwise than Llama's, and what `patch` says where it finds none."""
 
+import warnings
+
 import pytest
 import tilemlp
 import torch
 import transformers
 from support import HIDDEN, UNITS, Gated, assert_same, gradients, paths_taken, step, tokens, twins
-from test_models import SIZES, build
+from test_models import SIZES, build, train_step
 from tilemlp._patching import recognise
 from torch import nn
 from torch.nn import functional
@@ -87,6 +89,7 @@ class StackedLinear(nn.Linear):
         self.weight = nn.Parameter(torch.randn(2, UNITS, HIDDEN) / 8)
 
     def forward(self, x):
+        assert self.weight.is_leaf  # it may add into the weight's gradient itself
         return functional.linear(x, self.weight.flatten(0, 1)).unflatten(-1, (2, -1))
 
 
@@ -146,6 +149,33 @@ def test_a_subclass_of_linear_compiles_as_one_graph():
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert_same(step(model, x, compiled), step(plain, x))
     assert paths_taken(report) == {"generated"}
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_second_argument_must_be_a_residual_that_is_only_added(factor):
+    class Residual(Gated):
+        def forward(self, x, residual):
+            return super().forward(x) + self.factor * residual
+
+    block = Residual()
+    block.factor = 1
+    model, plain, report = twins(block)
+    model.factor = plain.factor = factor
+    x = tokens(9)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore" if factor == 2 else "error")
+        actual = step(model, x, lambda x: model(x, residual=x.sin()))
+    assert_same(actual, step(plain, x, lambda x: plain(x, x.sin())))
+    assert paths_taken(report) == {"generated" if factor == 1 else "untiled"}
+
+
+def test_a_residual_on_the_generic_path():
+    model = build("bloom")
+    model, plain, report = twins(model, rows=16)
+    model.transformer.h[0].mlp.dense_h_to_4h.register_forward_hook(lambda *_: None)
+    model.transformer.h[1].mlp.dense_4h_to_h.register_forward_hook(lambda *_: None)
+    assert_same(train_step(model), train_step(plain))
+    assert paths_taken(report) == {"generic"}
 
 
 def test_bert_is_told_why():

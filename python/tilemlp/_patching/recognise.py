@@ -1,7 +1,9 @@
 """Finds out what a module computes: from its layers' sizes, then by running its forward."""
 
+import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from tilemlp._tracing import probes
 from tilemlp._tracing.expression import Untraceable
 from tilemlp._tracing.probes import close
 
-__all__ = ["NOT_AN_MLP", "Finding", "Formula", "examine"]
+__all__ = ["NOT_AN_MLP", "Finding", "Formula", "examine", "without_residual"]
 
 NOT_AN_MLP = "it does not hold the two or three linear layers of an MLP"
 
@@ -29,6 +31,7 @@ class Finding:
     formula: Formula | None = None
     holds_in_training: bool = True
     reason: str = ""  # why it is not token-wise, or else why there is no formula
+    adds_residual: bool = False  # its second argument; the rest is known of the first alone
 
 
 def _seeded(forward: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
@@ -98,6 +101,37 @@ def _examine_each_way(stand_in: StandIn, shapes: list[Structure]) -> Finding:
     return Finding(False, reason=problems[0])
 
 
+def _takes_residual(forward: Callable[..., Any]) -> bool:
+    """As Bloom's and MPT's do."""
+    if not inspect.isfunction(forward):
+        return False
+    parameters = list(inspect.signature(forward).parameters.values())[2:]
+    return [(one.name, one.default) for one in parameters] == [
+        ("residual", inspect.Parameter.empty)
+    ]
+
+
+def without_residual(forward: Callable[..., Any], module: nn.Module, x: Tensor) -> Any:
+    return forward(module, x, torch.zeros_like(x))
+
+
+def _with_residual(stand_in: StandIn, forward: Callable[..., Any], finding: Finding) -> Finding:
+    if finding.formula is None:
+        return Finding(False, reason=f"it takes a residual, and {finding.reason}")
+    scales = probes.scales(finding.formula.hidden)
+    inputs = [probes.noise(1, len(scales), finding.formula.hidden) * scales for _ in range(2)]
+    for training in (False, True):
+        stand_in.set_training(training)
+        whole = partial(forward, stand_in.root)
+        try:
+            adds = probes.agree(whole, lambda x, residual: stand_in.forward(x) + residual, inputs)
+        except Exception:  # a stranger's forward may raise anything
+            adds = False
+        if not adds:
+            return Finding(False, reason="it does more with the residual than add it to its result")
+    return replace(finding, adds_residual=True)
+
+
 def examine(
     module: nn.Module, forward: Callable[..., Any], memo: Memo[Finding] | None = None
 ) -> Finding:
@@ -107,12 +141,17 @@ def examine(
     shapes = structure.direct(module) or structure.nested(module)
     if not shapes:
         return Finding(False, reason=NOT_AN_MLP)
+    plain, takes_residual = liger.without_triton(forward), _takes_residual(forward)
     with probes.laboratory():
         try:
-            stand_in = StandIn(module, liger.without_triton(forward))
+            stand_in = StandIn(
+                module, partial(without_residual, plain) if takes_residual else plain
+            )
         except Exception as error:  # its class may forbid anything
             return Finding(False, reason=f"it cannot be copied ({probes.describe(error)})")
         finding = _examine_each_way(stand_in, shapes)
+        if takes_residual and finding.token_wise:
+            finding = _with_residual(stand_in, plain, finding)
     if memo is not None:
         memo.add(module, forward, stand_in.reads, finding)
     return finding

@@ -53,7 +53,7 @@ def _computes_a_product(layer: nn.Linear, training: bool) -> bool:
             torch.autograd.grad(y, sources, dy)
         if y.dtype != dtype:
             return False
-    return probes.agree(theirs, plain, inputs)
+    return probes.agree(theirs, plain, inputs, as_leaves=True)
 
 
 def _examine(layer: nn.Linear) -> bool:

@@ -60,15 +60,21 @@ def close(actual: Tensor, expected: Tensor) -> bool:
 
 
 def agree(
-    first: Callable[..., Tensor], second: Callable[..., Tensor], inputs: Sequence[Tensor]
+    first: Callable[..., Tensor],
+    second: Callable[..., Tensor],
+    inputs: Sequence[Tensor],
+    as_leaves: bool = False,
 ) -> bool:
-    """In value, in gradient (which a detach or a custom backward changes) and in random draws."""
+    """In value, in gradient (which a detach or a custom backward changes) and in random draws.
+
+    The functions may overwrite their arguments, unless they ask for them `as_leaves`.
+    """
     outcomes = []
     for function in (first, second):
         torch.default_generator.manual_seed(1)
         with torch.enable_grad():
             sources = [tensor.clone().requires_grad_() for tensor in inputs]
-            y = function(*(source.clone() for source in sources))
+            y = function(*(source if as_leaves else source.clone() for source in sources))
         outcomes.append((y, sources, torch.get_rng_state()))
     (y, sources, state), (other_y, other_sources, other_state) = outcomes
     if not (y.requires_grad and state.equal(other_state) and close(y, other_y)):
