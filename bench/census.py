@@ -29,7 +29,7 @@ _TOWER = re.compile(r"vision|visual|image|audio")
 # What some default configurations leave open, so that their models cannot be built.
 _HEADS = {"head_dim": 128, "num_key_value_heads": 8}
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
-_INDEXER = {"n_heads": 4, "kv_heads": 1, "head_dim": 128, "budget": 64, "compress_ratio": 4}
+_INDEXER = {"n_heads": 4, "kv_heads": 1, "head_dim": 256, "budget": 64, "compress_ratio": 4}
 _QWEN4 = {f"indexer_{key}": value for key, value in _INDEXER.items()}
 _NO_LAYER_INPUTS = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
 MISSING_KEYS: dict[str, dict[str, Any]] = {
@@ -54,6 +54,15 @@ class Entry(NamedTuple):
     details: list[str]
 
 
+def with_decoder_alone(model_type: str) -> nn.Module:
+    import transformers
+
+    stem = model_type.title().replace("_", "")
+    config = getattr(transformers, f"{stem}DecoderConfig")(num_hidden_layers=LAYERS)
+    with torch.device("meta"):
+        return getattr(transformers, f"{stem}ForCausalLM")(config)
+
+
 def build(model_type: str) -> nn.Module:
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -65,6 +74,8 @@ def build(model_type: str) -> nn.Module:
         with torch.device("meta"):
             return AutoModelForCausalLM.from_config(config)
 
+    if model_type.startswith("musicgen"):  # whose language model is one part of three
+        return with_decoder_alone(model_type)
     try:
         return with_layers(LAYERS)
     except Exception:  # some configurations tie other keys to the depth
@@ -111,7 +122,7 @@ def print_totals(entries: dict[str, Entry], unbuilt: list[str]) -> None:
     for kind in (DENSE, LOOSE, ROUTED):
         row = [counts[kind, outcome] for outcome in OUTCOMES]
         print(f"| {kind} | {sum(row)} | {' | '.join(map(str, row))} |")
-    for kind in (DENSE, LOOSE, ROUTED):
+    for kind in (DENSE, ROUTED):
         left = [
             name for name, one in entries.items() if one.kind == kind and one.outcome != "generated"
         ]

@@ -140,6 +140,8 @@ class Forward:
 
     def own(self, *args: Any, **kwargs: Any) -> Any:
         forward = liger.without_triton(self.rebound or type(self.module).forward)
+        if self.finding.adds_residual and len(args) + len(kwargs) == 1:
+            return recognise.without_residual(forward, self.module, *args, *kwargs.values())
         return forward(self.module, *args, **kwargs)
 
     def why_not_generated(self, training: bool = False) -> str | None:
@@ -169,6 +171,10 @@ class Forward:
         x = args[0] if args else next(iter(kwargs.values()), None)
         if not torch.is_grad_enabled() and self._counts_as_short(x):
             return self.own(*args, **kwargs)
+        if len(args) + len(kwargs) == 2 and self._adds_residual():
+            others = [value for name, value in kwargs.items() if name != "residual"]
+            residual = kwargs["residual"] if "residual" in kwargs else args[1]
+            return self([*args, *others][0]) + residual
         if len(args) + len(kwargs) != 1 or not isinstance(x, Tensor) or x.dim() == 0:
             return self._untiled("it was not called with just one tensor", args, kwargs)
         if x.is_meta:
@@ -182,6 +188,14 @@ class Forward:
             y = self._try_generated(x)[0] if is_fresh else None
             return self._choose(x) if y is None else y
         return self._choose(x)
+
+    def _adds_residual(self) -> bool:
+        if torch.compiler.is_compiling():
+            is_fresh = self._premises is not None and self._premises.hold_when_compiled(self.module)
+            return is_fresh and self.finding.adds_residual
+        if self._is_stale():
+            self._refresh_with_its_like()
+        return self.finding.adds_residual
 
     def _counts_as_short(self, x: object) -> bool:
         """Decoding has nothing to tile, and no time to spare for our checks."""

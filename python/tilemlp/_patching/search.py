@@ -72,7 +72,10 @@ class Search:
         if any(found) or isinstance(module, _CONTAINERS):
             return any(found)
         widens = any(shape.units > shape.hidden for shape in shapes[:1])
-        is_alone = widens and len(structure.all_linears(module)) <= 3
+        count = len(structure.all_linears(module))
+        is_alone = widens and count <= 3
+        if count == 1:  # half of an MLP at most, so its parent has the say
+            return False
         if is_named or (is_alone and not _mixes_tokens(name, module)):
             return self._skip(name, forward.finding.reason if forward else recognise.NOT_AN_MLP)
         return self._skip_loose_mlp(name, module)
