@@ -4,7 +4,7 @@ local locale = {}
 
 --- `action`, made to run in the C locale and then to put back the caller's.
 ---@param action any a function with up to two results
----@return function
+---@return any
 function locale.neutral(action)
   return function(...)
     local before = os.setlocale()
