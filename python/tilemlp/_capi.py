@@ -134,6 +134,8 @@ class PlanOptions(_Sized):
         ("grads", c_int * MAX_PARAMS),
         ("path", c_int),
         ("partial", c_bool),
+        ("lasting_carry", c_bool),
+        ("routing_grad", c_int),
     )
 
 
@@ -172,6 +174,12 @@ class Args(_Sized):
         ("saved", c_void_p),
         ("saved_bytes", c_int64),
         ("stream", c_void_p),
+        ("has_tokens", c_bool),
+        ("tokens", c_int64),
+        ("carries", c_void_p * MAX_PARAMS),
+        ("routing_indices", c_void_p),
+        ("routing_weights", c_void_p),
+        ("routing_grad", c_void_p),
     )
 
 

@@ -1,6 +1,6 @@
 """The operations in a bundle's products, which FlopCounterMode cannot see by itself.
 
-`inputs` is x, then the weights from first to last, then any biases.
+`inputs` is x, then the weights from first to last, then any biases, and last any routing.
 """
 
 from collections.abc import Sequence
@@ -10,25 +10,32 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 
-def tokens(inputs: Sequence[Tensor]) -> int:
-    return inputs[0].numel() // inputs[0].shape[-1]
+def rows(inputs: Sequence[Tensor]) -> int:
+    """One for each token, or one for each token and expert that it goes to."""
+    is_routed = inputs[1].dim() == 3
+    return inputs[-1].numel() if is_routed else inputs[0].numel() // inputs[0].shape[-1]
+
+
+def size(weight: Tensor) -> int:
+    """The elements that a row is multiplied by."""
+    return weight.shape[-2] * weight.shape[-1]
 
 
 def of_forward(inputs: Sequence[Tensor], weight_count: int) -> int:
-    return 2 * tokens(inputs) * sum(weight.numel() for weight in inputs[1 : 1 + weight_count])
+    return 2 * rows(inputs) * sum(map(size, inputs[1 : 1 + weight_count]))
 
 
 def of_backward(
     inputs: Sequence[Tensor], weight_count: int, wanted: Sequence[bool], kept_rows: int
 ) -> int:
     """With the projections that it computes again."""
-    sizes = [weight.numel() for weight in inputs[1 : 1 + weight_count]]
+    sizes = [size(weight) for weight in inputs[1 : 1 + weight_count]]
     projections, down = sum(sizes[:-1]), sizes[-1]
     passes_down = any(wanted[:weight_count]) or any(wanted[1 + weight_count : -1])
-    per_token = down * passes_down + projections * wanted[0]
-    per_token += sum(size for size, needed in zip(sizes, wanted[1:], strict=False) if needed)
-    recomputed_rows = tokens(inputs) - kept_rows if passes_down or wanted[weight_count] else 0
-    return 2 * (tokens(inputs) * per_token + recomputed_rows * projections)
+    per_row = down * passes_down + projections * wanted[0]
+    per_row += sum(one for one, needed in zip(sizes, wanted[1:], strict=False) if needed)
+    recomputed_rows = rows(inputs) - kept_rows if passes_down or wanted[weight_count] else 0
+    return 2 * (rows(inputs) * per_row + recomputed_rows * projections)
 
 
 @torch.library.custom_op("tilemlp::products", mutates_args=())

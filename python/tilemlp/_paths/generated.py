@@ -96,9 +96,9 @@ def with_biases(
     """A bundle has all its biases or none, so zeros stand in for any that are missing."""
     if all(bias is None for bias in biases):
         return list(weights)
-    out_axis = 0 if weight_order == "out_in" else -1
+    out_axis = -2 if weight_order == "out_in" else -1
     return list(weights) + [
-        weight.new_zeros(weight.shape[out_axis]) if bias is None else bias
+        weight.new_zeros(weight.shape[:-2] + weight.shape[out_axis:][:1]) if bias is None else bias
         for weight, bias in zip(weights, biases, strict=True)
     ]
 
@@ -110,10 +110,11 @@ def run(
     weight_order: str,
     policy: Policy,
     compiled_calls: Tensor | None = None,
+    routed: bool = False,
 ) -> Tensor:
-    """`inputs` is x, the weights from first to last, and their biases if any."""
+    """`inputs` is x, the weights from first to last, their biases if any, and any routing."""
     dtype = autograd.autocast_type(inputs[0].device) or inputs[0].dtype
-    form = Form(activation, layout, weight_order, dtype, policy.fp8)
+    form = Form(activation, layout, weight_order, dtype, policy.fp8, routed)
     if torch.compiler.is_compiling():
         return operators.run(inputs, form, policy, compiled_calls)
 

@@ -1,4 +1,8 @@
-"""The C API on tensors. Memory and streams are PyTorch's, and no pointer outlives its call."""
+"""The C API on tensors. Memory and streams are PyTorch's, and no pointer outlives its call.
+
+A call's `inputs` are x, then the parameters. Those of routed experts end with two more: the routing
+weights in fp32, and the experts' indices in int32.
+"""
 
 import contextlib
 import functools
@@ -38,7 +42,7 @@ _DECODING_TOKENS = 32
 
 FP8_GRAIN = 16  # TILEMLP_FP8_GRAIN
 
-GradTypes = tuple[capi.Dtype, ...]  # of x, then of each parameter; NONE where unwanted
+GradTypes = tuple[capi.Dtype, ...]  # of each input; NONE where unwanted
 
 
 class Form(NamedTuple):
@@ -49,6 +53,7 @@ class Form(NamedTuple):
     weight_order: str
     dtype: torch.dtype  # to compute in, or with `fp8` to cast from and to
     fp8: bool = False
+    routed: bool = False  # every parameter has a leading axis of experts
 
 
 class Layer(NamedTuple):
@@ -58,6 +63,7 @@ class Layer(NamedTuple):
     hidden: int
     intermediate: int
     bias: bool
+    experts: tuple[int, int] | None = None  # how many there are, and how many a token goes to
 
     @property
     def params(self) -> tuple[Param, ...]:
@@ -65,10 +71,14 @@ class Layer(NamedTuple):
         return weights + biases if self.bias else weights
 
     def spec(self) -> dict[str, object]:
-        activation, layout, weight_order, dtype, fp8 = self.form
+        activation, layout, weight_order, dtype, fp8 = self.form[:5]
         dtype_name = DTYPES[dtype].name.lower()
-        return {
-            "name": f"mlp_{self.hidden}x{self.intermediate}_{dtype_name}" + "_fp8" * fp8,
+        kind, routing = "mlp", {}
+        if self.experts:
+            count, top_k = self.experts
+            kind, routing = f"moe_{top_k}of{count}", {"experts": {"count": count, "top_k": top_k}}
+        return routing | {
+            "name": f"{kind}_{self.hidden}x{self.intermediate}_{dtype_name}" + "_fp8" * fp8,
             "hidden": self.hidden,
             "intermediate": self.intermediate,
             "activation": activation,
@@ -89,15 +99,21 @@ def layer_of(form: Form, x: Tensor, params: Sequence[Tensor]) -> Layer:
     """Checks every shape and device against the down weight's."""
     weights = weight_count(form.layout)
     down, step = params[weights - 1], 1 if form.weight_order == "out_in" else -1
-    if down.dim() != 2 or not down.numel():
-        raise ValueError(f"tilemlp: down must be a matrix, but has shape {tuple(down.shape)}")
-    hidden, units = down.shape[::step]
+    if down.dim() != 2 + form.routed or not down.numel():
+        kind = "a matrix for each expert" if form.routed else "a matrix"
+        raise ValueError(f"tilemlp: down must be {kind}, but has shape {tuple(down.shape)}")
+    hidden, units = down.shape[-2:][::step]
     if x.shape[-1:] != (hidden,):
         raise ValueError(f"tilemlp: x has shape {tuple(x.shape)}, but the hidden size is {hidden}")
-    layer = Layer(form, hidden, units, len(params) > weights)
+    experts = None
+    if form.routed:
+        *params, _, indices = params
+        experts = len(down), indices.shape[-1]
+    layer = Layer(form, hidden, units, len(params) > weights, experts)
     width = 2 * units if Param.GATE_UP in layer.params else units
     first = weights - 1
-    shapes = [(width, hidden)[::step]] * first + [down.shape] + [(width,)] * first + [(hidden,)]
+    shapes = [(width, hidden)[::step]] * first + [down.shape[-2:]] + [(width,)] * first
+    shapes = [(*down.shape[:-2], *shape) for shape in [*shapes, (hidden,)]]
     for param, tensor, shape in zip(layer.params, params, shapes, strict=False):
         if tensor.is_cuda and x.is_cuda and tensor.device != x.device:
             raise ValueError(
@@ -164,7 +180,8 @@ class Kernels:
 
     def _make_plan(self, tokens: int, policy: Policy, grads: GradTypes) -> capi.Plan:
         decoding = tokens <= _DECODING_TOKENS and not any(grads)
-        has_library_path = not self.layer.form.fp8
+        # FP8 has no library path, and that of experts waits for the GPU.
+        has_library_path = not (self.layer.form.fp8 or self.layer.experts)
         options = capi.PlanOptions(
             tokens=tokens,
             tile=capi.TilePolicy(policy.kind, policy.value),
@@ -174,6 +191,8 @@ class Kernels:
         )
         for param, dtype in zip(self.layer.params, grads[1:], strict=False):
             options.grads[param] = dtype
+        if self.layer.experts and grads and grads[-2]:
+            options.routing_grad = capi.Dtype.FP32
         with self._lock.current:
             return capi.Plan(self._context, options)
 
@@ -186,8 +205,12 @@ class Kernels:
         plan: capi.Plan,
         args: capi.Args,
         params: Sequence[Tensor],
+        routing: Sequence[Tensor],
         kept: Tensor | None,
     ) -> None:
+        if routing:
+            routing = [_readable([tensor], tensor.dtype)[0] for tensor in routing]
+            args.routing_weights, args.routing_indices = (tensor.data_ptr() for tensor in routing)
         # Freed on return: the allocator hands it on only to later work on the same stream.
         workspace = self.allocate(plan.info.workspace_bytes)
         args.workspace, args.workspace_bytes = workspace.data_ptr(), workspace.numel()
@@ -202,10 +225,11 @@ class Kernels:
             call(args)
 
     def forward(self, plan: capi.Plan, inputs: Sequence[Tensor], kept: Tensor | None) -> Tensor:
-        """`inputs` is x, then the parameters."""
-        x, *params = _readable(inputs, self.layer.form.dtype)
+        end = 1 + len(self._params)
+        x, *params = _readable(inputs[:end], self.layer.form.dtype)
         y = x.new_empty(x.shape)
-        self._run(plan.forward, plan, capi.Args(x=x.data_ptr(), y=y.data_ptr()), params, kept)
+        args = capi.Args(x=x.data_ptr(), y=y.data_ptr())
+        self._run(plan.forward, plan, args, params, inputs[end:], kept)
         if flops.are_watched():
             flops.announce(y, flops.of_forward(inputs, weight_count(self.layer.form.layout)))
         return y
@@ -228,11 +252,14 @@ class Kernels:
             for tensor, needed in zip(inputs, wanted, strict=True)
         ]
         pointers = [None if grad is None else grad.data_ptr() for grad in grads]
-        x, *params, dy = _readable([*inputs, dy], dtype)
+        end = 1 + len(self._params)
+        x, *params, dy = _readable([*inputs[:end], dy], dtype)
         args = capi.Args(x=x.data_ptr(), dy=dy.data_ptr(), dx=pointers[0])
-        for param, pointer in zip(self._params, pointers[1:], strict=True):
+        for param, pointer in zip(self._params, pointers[1:end], strict=True):
             args.grads[param] = pointer
-        self._run(plan.backward, plan, args, params, kept)
+        if self.layer.experts:
+            args.routing_grad = pointers[end]
+        self._run(plan.backward, plan, args, params, inputs[end:], kept)
         if flops.are_watched():
             weights = weight_count(self.layer.form.layout)
             flops.announce(dy, flops.of_backward(inputs, weights, wanted, plan.info.kept_rows))
@@ -263,7 +290,8 @@ def kernels_for(form: Form, inputs: Sequence[Tensor]) -> Kernels:
     x, *params = inputs
     wide = x.is_cuda and form.dtype == torch.float32
     tf32 = wide and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    key = (form, tf32, x.shape[-1:], x.device, *[(one.shape, one.device) for one in params])
+    fixed, top_k = (params[:-2], params[-1].shape[-1]) if form.routed else (params, 0)
+    key = (form, tf32, top_k, x.shape[-1:], x.device, *[(one.shape, one.device) for one in fixed])
     if (kernels := _checked.get(key)) is None:
         kernels = _checked[key] = _open(layer_of(form, x, params), x.device, tf32)
     return kernels

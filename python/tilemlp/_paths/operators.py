@@ -17,8 +17,12 @@ _ROW_PADDING = 64  # more elements than a plan adds to a kept row of G or U
 
 def _policy(options: Sequence[int], kept_bytes: int) -> Policy:
     """An operator's list holds only integers."""
-    kind, value, fp8 = options
+    kind, value, fp8, _ = options
     return Policy(kind, value, kept_bytes or capi.KEEP_NONE, bool(fp8))
+
+
+def _form(options: Sequence[int], *named: Any) -> Form:
+    return Form(*named, *map(bool, options[2:]))
 
 
 @torch.library.custom_op("tilemlp::forward", mutates_args=())
@@ -36,7 +40,7 @@ def _forward(
     if calls is not None:
         calls.data.add_(1)  # undeclared, which is harmless: no graph reads it
     policy = _policy(options, kept_bytes)
-    kernels = kernels_for(Form(activation, layout, weight_order, dtype, policy.fp8), inputs)
+    kernels = kernels_for(_form(options, activation, layout, weight_order, dtype), inputs)
     plan, kept = kernels.plan_for(policy, inputs, wanted), kernels.allocate(kept_bytes)
     return kernels.forward(plan, inputs, kept if plan.info.saved_bytes else None), kept
 
@@ -54,7 +58,7 @@ def _backward(
     dtype: torch.dtype,
 ) -> list[Tensor]:
     policy = _policy(options, 0 if kept is None else kept.numel())
-    kernels = kernels_for(Form(activation, layout, weight_order, dtype, policy.fp8), inputs)
+    kernels = kernels_for(_form(options, activation, layout, weight_order, dtype), inputs)
     if not kernels.plan_for(policy, inputs, wanted).info.saved_bytes:
         kept = None
     return [grad for grad in kernels.backward(policy, dy, inputs, wanted, kept) if grad is not None]
@@ -97,13 +101,13 @@ def _backward_flops(
 ) -> int:
     *_options, layout, _order, dtype = rest
     row_bytes = _projected(inputs, layout) * dtype.itemsize
-    kept_rows = 0 if kept is None else min(flops.tokens(inputs), kept.numel() // row_bytes)
+    kept_rows = 0 if kept is None else min(flops.rows(inputs), kept.numel() // row_bytes)
     return flops.of_backward(inputs, weight_count(layout), wanted, kept_rows)
 
 
 def _projected(inputs: Sequence[Tensor], layout: str) -> int:
-    """The elements of G and U for one token."""
-    return (weight_count(layout) - 1) * inputs[1].numel() // inputs[0].shape[-1]
+    """The elements of G and U for one row."""
+    return (weight_count(layout) - 1) * flops.size(inputs[1]) // inputs[0].shape[-1]
 
 
 @torch.compiler.assume_constant_result
@@ -120,8 +124,8 @@ def run(inputs: list[Tensor], form: Form, policy: Policy, calls: Tensor | None) 
     kept_bytes = 0
     if policy.keep > 0 and any(wanted) and not _is_in_a_traced_checkpoint():
         row_bytes = (_projected(inputs, form.layout) + 2 * _ROW_PADDING) * form.dtype.itemsize
-        kept_bytes = (flops.tokens(inputs) + FP8_GRAIN) * row_bytes
+        kept_bytes = (flops.rows(inputs) + FP8_GRAIN) * row_bytes
         if policy.keep != capi.KEEP_ALL:
             kept_bytes = torch.sym_min(kept_bytes, policy.keep)
-    options = [policy.kind, policy.value, int(policy.fp8)]
+    options = [policy.kind, policy.value, int(form.fp8), int(form.routed)]
     return _forward(inputs, calls, kept_bytes, wanted, options, *form[:4])[0]
