@@ -14,7 +14,7 @@ extern "C" {
 #endif
 
 enum {
-  TILEMLP_MAX_BUFFERS = 32,
+  TILEMLP_MAX_BUFFERS = 48,
   TILEMLP_MAX_PRODUCTS = 4 /* in one launch */
 };
 
@@ -79,6 +79,7 @@ typedef struct tilemlp_machine {
   double carry_bytes; /* the cost of passing an element through a carry, as bytes moved */
   int64_t workers, item_rows, item_cols; /* a product is cut into items, run `workers` at a time */
   int64_t min_staging, max_staging;
+  bool stages_sums; /* its kernels pass sums through the staging, as a library's always do */
 } tilemlp_machine;
 
 typedef struct tilemlp_device {
@@ -106,7 +107,7 @@ typedef struct tilemlp_target {
 
 /* A result is the gradient of a parameter, by its index, or one of these. A pass computes a set of
  * them, and an entry of a table counts if any of its `needs` is in that set. */
-enum { TILEMLP_DX = TILEMLP_MAX_PARAMS, TILEMLP_FUSED_Y, TILEMLP_LIBRARY_Y };
+enum { TILEMLP_DX = TILEMLP_MAX_PARAMS, TILEMLP_FUSED_Y, TILEMLP_LIBRARY_Y, TILEMLP_ROUTING };
 
 #define TILEMLP_FOR(result) (UINT32_C(1) << (result))
 #define TILEMLP_ALWAYS UINT32_MAX /* a buffer's needs, even if the set is empty */
@@ -146,16 +147,18 @@ typedef struct tilemlp_buffer {
   int64_t element_bytes;
   uint32_t needs;
   uint32_t recompute_needs; /* these count only if forward did not keep every token */
+  bool is_carry;            /* only a 16-bit gradient that several tiles add to needs it */
 } tilemlp_buffer;
 
 /* A sum in backward. Tiles add to it, or else blocks if it has an axis of tokens. */
 typedef struct tilemlp_gradient {
   int result;
   tilemlp_extent rows, cols;
-  bool small; /* not a product: it takes no time to speak of, and stays open in fp32 */
+  bool small;       /* not a product: it takes no time to speak of, and stays open in fp32 */
+  bool every_block; /* it has no axis of units, and yet each block of each tile adds to it */
 } tilemlp_gradient;
 
-typedef enum tilemlp_rows { TILEMLP_ALL_ROWS, TILEMLP_KEPT, TILEMLP_RECOMPUTED } tilemlp_rows;
+typedef enum { TILEMLP_ALL_ROWS, TILEMLP_KEPT, TILEMLP_RECOMPUTED, TILEMLP_NEW_UNITS } tilemlp_rows;
 
 /* An m x n x k product on one tile and block; or, if k is zero, a pass over m x n elements. */
 typedef struct tilemlp_work {
@@ -185,7 +188,7 @@ typedef struct tilemlp_call {
   const tilemlp_args *args;
   tilemlp_queue queue;
   uint32_t results;
-  int64_t tokens, kept_tokens, units;
+  int64_t tokens, kept_tokens, tile_tokens, units;
   tilemlp_tensor x, y, dy, dx, weights[TILEMLP_MAX_PARAMS], grads[TILEMLP_MAX_PARAMS];
   tilemlp_tensor buffers[TILEMLP_MAX_BUFFERS], saved[TILEMLP_MAX_BUFFERS];
   char *body; /* the workspace after staging */
@@ -195,14 +198,15 @@ typedef struct tilemlp_call {
 typedef struct tilemlp_tile {
   tilemlp_range tokens, units;
   tilemlp_range buffer_tokens, buffer_units;
-  bool kept; /* under tilemlp_split_at_kept(): forward saves these tokens' buffers */
+  bool kept;      /* under tilemlp_split_at_kept(): forward saves these tokens' buffers */
+  bool new_units; /* the tile before, if there was one, had other units */
 } tilemlp_tile;
 
 typedef const char *tilemlp_step(const tilemlp_call *call, const tilemlp_tile *tile);
 
 typedef struct tilemlp_pass {
   tilemlp_step *start; /* once, on all units and no tokens; may be NULL */
-  tilemlp_step *tile;  /* on every tile and block. Forward has one block. */
+  tilemlp_step *tile;  /* on every tile and block */
 } tilemlp_pass;
 
 static inline bool tilemlp_wants(const tilemlp_call *call, uint32_t needs) {
@@ -225,6 +229,9 @@ static inline tilemlp_matrix tilemlp_transposed(tilemlp_matrix matrix) {
 /* Runs `step` on a tile's kept tokens, then on the rest. */
 const char *tilemlp_split_at_kept(const tilemlp_call *call, const tilemlp_tile *tile,
                                   tilemlp_step *step);
+
+/* A part of the caller's gradient, added to or overwritten as the caller chose. */
+tilemlp_sum tilemlp_callers_sum(const tilemlp_call *call, int result, tilemlp_matrix window);
 
 /* What one tile and block add to a gradient. */
 typedef struct tilemlp_share {
@@ -269,9 +276,12 @@ typedef struct tilemlp_layer {
   bool keep_binds_weights; /* what was kept is right only beside the very same weights */
 
   int64_t alignment; /* tiles, blocks, slices and kept tokens are multiples, but for the last */
+  int64_t routes;    /* unless 0, the loop takes each of the caller's tokens as so many */
 
-  bool tiles_outer;         /* a tile's blocks share work, and so must follow each other */
-  int64_t weights_per_unit; /* how many vectors along hidden a unit has */
+  bool tiles_outer;    /* a tile's blocks share work, and so must follow each other */
+  bool forward_blocks; /* forward may have more than one block */
+  int weight_bits[TILEMLP_MAX_PARAMS]; /* of an element; 0 for a parameter in `dtype` */
+  int64_t weights_per_unit;            /* how many vectors along hidden a unit has */
 
   const tilemlp_parameter *parameters;
   const tilemlp_tie *ties;

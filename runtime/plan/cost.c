@@ -92,9 +92,9 @@ static double tile_cost(const tilemlp_plan *plan, uint32_t results, int64_t rows
   const int count = plan->fused ? layer->fused_work_count : layer->library_work_count;
   const int64_t tokens = plan->options.tokens;
   const tilemlp_lengths lengths = lengths_of(rows, tokens, units, plan->context->intermediate);
-  const double kept = (double)plan->kept_rows / (double)tokens;
-  const double shares[] = {
-      [TILEMLP_ALL_ROWS] = 1, [TILEMLP_KEPT] = kept, [TILEMLP_RECOMPUTED] = 1 - kept};
+  const double kept = (double)plan->kept_rows / (double)plan->all_rows;
+  const double anew = units < plan->context->intermediate ? 1 : (double)rows / (double)tokens;
+  const double shares[] = {1, kept, 1 - kept, anew}; /* by tilemlp_rows */
 
   double seconds = 0;
   launch together = {0};
@@ -111,9 +111,9 @@ static double tile_cost(const tilemlp_plan *plan, uint32_t results, int64_t rows
 }
 
 static double block_cost(const tilemlp_plan *plan, uint32_t results, int64_t rows, int64_t units) {
-  const int64_t whole_tiles = plan->options.tokens / rows;
+  const int64_t whole_tiles = plan->all_rows / rows;
   return ((double)whole_tiles * tile_cost(plan, results, rows, units)) +
-         tile_cost(plan, results, plan->options.tokens % rows, units);
+         tile_cost(plan, results, plan->all_rows % rows, units);
 }
 
 double tilemlp_pass_cost(const tilemlp_plan *plan, uint32_t results, int64_t rows, int64_t block) {

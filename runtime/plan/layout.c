@@ -18,7 +18,9 @@ int64_t tilemlp_place_buffers(const tilemlp_plan *plan, const tilemlp_schedule *
   int64_t end = 0;
   for (int i = 0; i < context->layer->buffers_count; i++) {
     const tilemlp_buffer *buffer = &context->layer->buffers[i];
-    const uint32_t needs = buffer->needs | (plan->kept_rows < tokens ? buffer->recompute_needs : 0);
+    uint32_t needs = buffer->needs;
+    if (plan->kept_rows < plan->all_rows) needs |= buffer->recompute_needs;
+    if (buffer->is_carry) needs &= schedule->rows < plan->all_rows ? plan->carried : 0;
     if (needs != TILEMLP_ALWAYS && !(needs & results)) continue;
     end += place_buffer(buffer, &lengths, start ? start + end : NULL, tensors ? tensors + i : NULL);
   }
@@ -38,17 +40,16 @@ int64_t tilemlp_place_saved(const tilemlp_context *context, int64_t rows, char *
 
 int64_t tilemlp_contributions(const tilemlp_plan *plan, const tilemlp_schedule *schedule,
                               const tilemlp_gradient *gradient) {
-  if (gradient->rows.axis == TILEMLP_TILE) {
-    return ceil_div(plan->context->intermediate, schedule->block);
-  }
-  return ceil_div(plan->options.tokens, schedule->rows);
+  const int64_t blocks = ceil_div(plan->context->intermediate, schedule->block);
+  if (gradient->rows.axis == TILEMLP_TILE) return blocks;
+  return ceil_div(plan->all_rows, schedule->rows) * (gradient->every_block ? blocks : 1);
 }
 
 /* Staging grows with the rest, so that a small budget is not spent on it. The fused path needs it
  * only for its counters, and for calls that fall back to the library. */
 static void add_staging(const tilemlp_plan *plan, tilemlp_layout *layout, int64_t other_bytes) {
   const tilemlp_machine *machine = machine_of(plan);
-  const int64_t share = other_bytes / (plan->fused ? 64 : 8);
+  const int64_t share = other_bytes / (plan->fused && !machine->stages_sums ? 64 : 8);
   const int64_t bytes = larger(machine->min_staging, smaller(share, machine->max_staging));
   layout->staging_bytes = round_up(bytes, TILEMLP_WORKSPACE_ALIGN);
 
@@ -56,8 +57,8 @@ static void add_staging(const tilemlp_plan *plan, tilemlp_layout *layout, int64_
   layout->total_bytes = layout->staging_bytes + other_bytes + TILEMLP_WORKSPACE_ALIGN;
 }
 
-static int64_t library_forward_bytes(const tilemlp_plan *plan, int64_t rows) {
-  const tilemlp_schedule schedule = {.rows = rows, .block = plan->context->intermediate};
+static int64_t library_forward_bytes(const tilemlp_plan *plan, int64_t rows, int64_t block) {
+  const tilemlp_schedule schedule = {.rows = rows, .block = block};
   return tilemlp_place_buffers(plan, &schedule, forward_results(false), NULL, NULL);
 }
 
@@ -66,16 +67,17 @@ tilemlp_layout tilemlp_forward_layout(const tilemlp_plan *plan, const tilemlp_sc
   const uint32_t results = forward_results(plan->fused);
   const int64_t bytes = tilemlp_place_buffers(plan, schedule, results, NULL, NULL);
   tilemlp_layout layout = {0};
-  add_staging(plan, &layout, larger(bytes, library_forward_bytes(plan, 1)));
+  add_staging(plan, &layout, larger(bytes, library_forward_bytes(plan, 1, schedule->block)));
   return layout;
 }
 
 tilemlp_schedule tilemlp_fallback_schedule(const tilemlp_plan *plan) {
-  const int64_t fixed = library_forward_bytes(plan, 0);
+  const int64_t fixed = library_forward_bytes(plan, 0, plan->forward.block);
+  const int64_t each = library_forward_bytes(plan, 1, plan->forward.block) - fixed;
   const int64_t room =
       plan->workspace_bytes - plan->forward_layout.staging_bytes - TILEMLP_WORKSPACE_ALIGN - fixed;
   tilemlp_schedule schedule = plan->forward;
-  schedule.rows = smaller(schedule.rows, room / larger(1, library_forward_bytes(plan, 1) - fixed));
+  schedule.rows = smaller(schedule.rows, room / larger(1, each));
   return schedule;
 }
 

@@ -63,7 +63,11 @@ static tilemlp_status choose_gradients(tilemlp_plan *plan) {
     grads[i] = TILEMLP_NONE;
     grads[owner] = dtype;
     plan->gradients |= TILEMLP_FOR(owner);
+    if (dtype != TILEMLP_FP32 && !plan->options.lasting_carry) plan->carried |= TILEMLP_FOR(owner);
   }
+  TILEMLP_REFUSE_IF(plan->options.routing_grad && !layer->routes,
+                    "routing_grad is wanted, but %s has no routing", layer->name);
+  if (plan->options.routing_grad) plan->gradients |= TILEMLP_FOR(TILEMLP_ROUTING);
   if (plan->options.dx != TILEMLP_NONE) plan->gradients |= TILEMLP_FOR(TILEMLP_DX);
   return TILEMLP_SUCCESS;
 }
@@ -87,10 +91,10 @@ static void choose_kept_rows(tilemlp_plan *plan) {
   const int64_t alignment = context->layer->alignment;
   if (plan->options.keep <= 0 || !(plan->gradients & context->layer->keep_needs)) return;
   const int64_t least_bytes = tilemlp_place_saved(context, alignment, NULL, NULL);
-  int64_t rows = smaller(plan->options.tokens, plan->options.keep / least_bytes * alignment);
+  int64_t rows = smaller(plan->all_rows, plan->options.keep / least_bytes * alignment);
 
   /* A cut through the middle of a fused kernel's item would cost more than its rows save. */
-  if (plan->fused && rows < plan->options.tokens) {
+  if (plan->fused && rows < plan->all_rows) {
     rows -= rows % context->device.fused.item_rows;
   }
   plan->kept_rows = rows;
@@ -106,7 +110,7 @@ tilemlp_status tilemlp_plan_create(tilemlp_context *context, const tilemlp_plan_
   TILEMLP_TRY(check_numbers(options));
 
   const tilemlp_layer *layer = context->layer;
-  tilemlp_plan draft = {.context = context};
+  tilemlp_plan draft = {.context = context, .all_rows = options->tokens * larger(layer->routes, 1)};
   memcpy(&draft.options, options, options->size);
   if (options->tile.kind == TILEMLP_TILE_SPEC) draft.options.tile = layer->tile;
   if (options->keep == TILEMLP_KEEP_SPEC) draft.options.keep = layer->keep;
@@ -136,7 +140,7 @@ tilemlp_status tilemlp_plan_describe(const tilemlp_plan *plan, tilemlp_plan_info
       .path = plan->fused ? TILEMLP_PATH_FUSED : TILEMLP_PATH_LIBRARY,
       .forward_rows = plan->forward.rows,
       .rows = schedule->rows,
-      .tiles = ceil_div(plan->options.tokens, schedule->rows),
+      .tiles = ceil_div(plan->all_rows, schedule->rows),
       .block = schedule->block,
       .blocks = ceil_div(plan->context->intermediate, schedule->block),
       .blocks_outer = schedule->blocks_outer,

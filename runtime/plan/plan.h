@@ -32,9 +32,9 @@ typedef struct tilemlp_layout {
 struct tilemlp_plan {
   const tilemlp_context *context;
   tilemlp_plan_options options; /* defaults filled in; tied gradients moved to their owners */
-  uint32_t gradients;           /* the results that backward computes */
+  uint32_t gradients, carried;  /* backward's results, and those that may need our own carry */
   bool fused;
-  int64_t kept_rows, saved_bytes, workspace_bytes;
+  int64_t all_rows, kept_rows, saved_bytes, workspace_bytes;
   tilemlp_schedule forward, backward;
   tilemlp_layout forward_layout, backward_layout;
 };
@@ -51,8 +51,16 @@ static inline tilemlp_dtype wanted_type(const tilemlp_plan *plan, int result) {
   return result == TILEMLP_DX ? plan->options.dx : plan->options.grads[result];
 }
 
+static inline tilemlp_dtype y_type(const tilemlp_plan *plan) {
+  return plan->options.partial ? TILEMLP_FP32 : plan->context->layer->dtype;
+}
+
 /* Whether the caller holds a gradient's carry. */
 static inline bool has_lasting_carry(const tilemlp_plan *plan, int result) {
   return plan->options.lasting_carry && result != TILEMLP_DX &&
          tilemlp_dtype_bytes(wanted_type(plan, result)) == 2;
+}
+
+static inline int64_t weight_bits(const tilemlp_layer *layer, int i) {
+  return layer->weight_bits[i] ? layer->weight_bits[i] : 8 * tilemlp_dtype_bytes(layer->dtype);
 }

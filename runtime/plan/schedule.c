@@ -41,7 +41,7 @@ static int64_t quantum(const tilemlp_plan *plan) {
 /* Powers of two up to the quantum, then its multiples in steps of about 3%. */
 static sizes list_rows(const tilemlp_plan *plan) {
   const tilemlp_tile_policy tile = plan->options.tile;
-  const int64_t tokens = plan->options.tokens;
+  const int64_t tokens = plan->all_rows;
   if (tile.kind == TILEMLP_TILE_ROWS || tile.kind == TILEMLP_TILE_COUNT) {
     const int64_t value = smaller(tile.value, tokens);
     const int64_t rows = tile.kind == TILEMLP_TILE_ROWS ? value : ceil_div(tokens, value);
@@ -109,8 +109,9 @@ static bool is_worth_pricing(const tilemlp_plan *plan, const tilemlp_schedule *s
 enum { VARIANTS = 4 }; /* two loop orders by two kinds of sum */
 
 /* These append to `list`, and return its new length. */
-static int add_forward(const tilemlp_plan *plan, int64_t rows, candidate *list, int count) {
-  const tilemlp_schedule schedule = {.rows = rows, .block = plan->context->intermediate};
+static int add_forward(const tilemlp_plan *plan, int64_t rows, int64_t block, candidate *list,
+                       int count) {
+  const tilemlp_schedule schedule = {.rows = rows, .block = block};
   const uint32_t results = forward_results(plan->fused);
   list[count] = (candidate){.bytes = tilemlp_forward_layout(plan, &schedule).total_bytes,
                             .seconds = tilemlp_pass_cost(plan, results, rows, schedule.block),
@@ -179,12 +180,14 @@ tilemlp_status tilemlp_choose_tiles(tilemlp_plan *plan) {
   }
   const sizes rows = list_rows(plan);
   const sizes blocks = list_blocks(plan);
-  candidate *list = malloc(sizeof *list * (size_t)(rows.count * (1 + (blocks.count * VARIANTS))));
+  candidate *list = malloc(sizeof *list * (size_t)(rows.count * blocks.count * (1 + VARIANTS)));
   if (!list) return tilemlp_fail(TILEMLP_OUT_OF_MEMORY, "no host memory for planning");
   int count = 0;
   for (int r = 0; r < rows.count; r++) {
-    count = add_forward(plan, rows.values[r], list, count);
+    const bool cuts = plan->context->layer->forward_blocks;
+    if (!cuts) count = add_forward(plan, rows.values[r], plan->context->intermediate, list, count);
     for (int b = 0; b < blocks.count; b++) {
+      if (cuts) count = add_forward(plan, rows.values[r], blocks.values[b], list, count);
       count = add_backward(plan, rows.values[r], blocks.values[b], list, count);
     }
   }

@@ -34,9 +34,8 @@ const char *tilemlp_dtype_name(tilemlp_dtype dtype) {
 }
 
 const char *tilemlp_param_name(tilemlp_param param) {
-  static const char *const names[] = {"gate",      "up",        "gate_up",      "down",
-                                      "gate_bias", "up_bias",   "gate_up_bias", "down_bias",
-                                      "gate_a",    "gate_b",    "up_a",         "up_b",
-                                      "gate_up_a", "gate_up_b", "down_a",       "down_b"};
+  static const char *const names[] = {
+      "gate",   "up",     "gate_up", "down", "gate_bias", "up_bias",   "gate_up_bias", "down_bias",
+      "gate_a", "gate_b", "up_a",    "up_b", "gate_up_a", "gate_up_b", "down_a",       "down_b"};
   return (size_t)param < sizeof names / sizeof *names ? names[param] : "unknown";
 }

@@ -1,15 +1,19 @@
 #include "args.h"
 
+#include "../plan/extent.h"
 #include "../plan/status.h"
 
 #include <inttypes.h>
 #include <string.h>
 
+static void add_bytes(tilemlp_regions *all, tilemlp_region region) {
+  if (region.bytes) all->list[all->count++] = region;
+}
+
 void tilemlp_add_region(tilemlp_regions *all, const char *prefix, const char *name,
                         const void *data, int64_t elements, tilemlp_dtype dtype) {
   const int64_t size = tilemlp_dtype_bytes(dtype);
-  if (elements * size == 0) return;
-  all->list[all->count++] = (tilemlp_region){prefix, name, data, elements * size, size};
+  add_bytes(all, (tilemlp_region){prefix, name, data, elements * size, size});
 }
 
 static tilemlp_status check_bytes(const char *name, int64_t given, int64_t needed) {
@@ -51,32 +55,28 @@ static void list_regions(const tilemlp_plan *plan, const tilemlp_args *args, boo
   const int64_t elements = args->tokens * plan->context->layer->hidden;
   tilemlp_add_region(all, "", "x", args->x, elements, dtype);
   if (backward) {
-    if (!args->dy || args->dy != args->x)
-      tilemlp_add_region(all, "", "dy", args->dy, elements, dtype);
+    const bool is_x = args->dy && args->dy == args->x;
+    tilemlp_add_region(all, "", "dy", args->dy, is_x ? 0 : elements, dtype);
     tilemlp_add_region(all, "", "dx", args->dx, elements, plan->options.dx);
   } else {
-    tilemlp_add_region(all, "", "y", args->y, elements,
-                       plan->options.partial ? TILEMLP_FP32 : dtype);
+    tilemlp_add_region(all, "", "y", args->y, elements, y_type(plan));
   }
   for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) {
     const char *name = tilemlp_param_name((tilemlp_param)i);
     const int64_t count = plan->context->shapes[i].rows * plan->context->shapes[i].cols;
+    const int64_t bits = weight_bits(plan->context->layer, i);
     if (args->weights[i] || i != TILEMLP_DOWN_BIAS || !plan->options.partial) {
-      tilemlp_add_region(all, "the weight ", name, args->weights[i], count, dtype);
+      add_bytes(all, (tilemlp_region){"the weight ", name, args->weights[i],
+                                      ceil_div(count * bits, 8), ceil_div(bits, 8)});
     }
-    if (backward)
-      tilemlp_add_region(all, "the gradient of ", name, args->grads[i], count,
-                         plan->options.grads[i]);
-    if (backward && has_lasting_carry(plan, i)) {
-      all->list[all->count++] = (tilemlp_region){"the carry of ", name, args->carries[i], count, 1};
-    }
+    if (!backward) continue;
+    tilemlp_add_region(all, "the gradient of ", name, args->grads[i], count, wanted_type(plan, i));
+    if (!has_lasting_carry(plan, i)) continue;
+    add_bytes(all, (tilemlp_region){"the carry of ", name, args->carries[i], count, 1});
   }
-  tilemlp_add_region(all, "", "saved", args->saved, plan->saved_bytes / tilemlp_dtype_bytes(dtype),
-                     dtype);
-  if (plan->workspace_bytes) {
-    all->list[all->count++] =
-        (tilemlp_region){"", "workspace", args->workspace, plan->workspace_bytes, 1};
-  }
+  const int64_t size = tilemlp_dtype_bytes(dtype);
+  add_bytes(all, (tilemlp_region){"", "saved", args->saved, plan->saved_bytes, size});
+  add_bytes(all, (tilemlp_region){"", "workspace", args->workspace, plan->workspace_bytes, 1});
 }
 
 static tilemlp_status check_region(const tilemlp_region *one, const tilemlp_region *earlier) {
@@ -116,6 +116,8 @@ tilemlp_status tilemlp_check_args(const tilemlp_plan *plan, const tilemlp_args *
   tilemlp_regions all = {.count = 0};
   list_regions(plan, args, backward, &all);
   const tilemlp_layer *layer = plan->context->layer;
+  TILEMLP_REFUSE_IF(!layer->routes && (args->routing_indices || args->routing_weights),
+                    "a routing is given, but %s takes none", layer->name);
   if (layer->check_args) TILEMLP_TRY(layer->check_args(&plan->options, args, backward, &all));
   *fused = plan->fused && args->tokens > 0;
   for (const tilemlp_region *one = all.list; one < all.list + all.count; one++) {

@@ -20,7 +20,7 @@ const char *tilemlp_split_at_kept(const tilemlp_call *call, const tilemlp_tile *
 }
 
 static tilemlp_tile tile_at(int64_t token, int64_t tokens, int64_t unit, int64_t units) {
-  return (tilemlp_tile){{token, tokens}, {unit, units}, {0, tokens}, {0, units}, false};
+  return (tilemlp_tile){{token, tokens}, {unit, units}, {0, tokens}, {0, units}, false, true};
 }
 
 static const char *walk_tiles(const tilemlp_call *call, const tilemlp_schedule *schedule,
@@ -30,8 +30,9 @@ static const char *walk_tiles(const tilemlp_call *call, const tilemlp_schedule *
   for (int64_t i = 0; i < tiles * blocks; i++) {
     const int64_t token = (schedule->blocks_outer ? i % tiles : i / blocks) * schedule->rows;
     const int64_t unit = (schedule->blocks_outer ? i / tiles : i % blocks) * schedule->block;
-    const tilemlp_tile tile = tile_at(token, smaller(schedule->rows, call->tokens - token), unit,
-                                      smaller(schedule->block, call->units - unit));
+    tilemlp_tile tile = tile_at(token, smaller(schedule->rows, call->tokens - token), unit,
+                                smaller(schedule->block, call->units - unit));
+    tile.new_units = token == 0 || (blocks > 1 && !schedule->blocks_outer);
     TILEMLP_LAUNCH(step(call, &tile));
   }
   return NULL;
@@ -48,11 +49,12 @@ static void find_callers_tensors(tilemlp_call *call) {
   const tilemlp_dtype dtype = context->layer->dtype;
   const int64_t hidden = context->layer->hidden;
   call->x = dense_tensor(args->x, hidden, dtype);
-  call->y = dense_tensor(args->y, hidden, options->partial ? TILEMLP_FP32 : dtype);
+  call->y = dense_tensor(args->y, hidden, y_type(call->plan));
   call->dy = dense_tensor(args->dy, hidden, dtype);
   call->dx = dense_tensor(args->dx, hidden, options->dx);
   for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) {
     call->weights[i] = dense_tensor(args->weights[i], context->shapes[i].cols, dtype);
+    call->weights[i].element_bytes = weight_bits(context->layer, i) / 8;
     call->grads[i] = dense_tensor(args->grads[i], context->shapes[i].cols, options->grads[i]);
   }
   if (call->plan->kept_rows > 0) {
@@ -76,6 +78,7 @@ static const char *launch_pass(tilemlp_call *call, bool backward, bool starts) {
   tilemlp_schedule schedule = backward ? plan->backward : plan->forward;
   if (!backward && plan->fused && !call->queue.fused) schedule = tilemlp_fallback_schedule(plan);
   tilemlp_place_buffers(plan, &schedule, call->results, call->body, call->buffers);
+  call->tile_tokens = schedule.rows;
 
   const tilemlp_pass *pass = backward ? &layer->backward : &layer->forward;
   const tilemlp_tile all_units = tile_at(0, 0, 0, call->units);
@@ -93,7 +96,7 @@ static tilemlp_status run_pass(const tilemlp_plan *plan, const tilemlp_args *giv
       .args = &args,
       .queue = {.state = plan->context->device.state, .stream = args.stream, .fused = fused},
       .results = backward ? plan->gradients : forward_results(fused),
-      .tokens = args.tokens,
+      .tokens = args.tokens * larger(plan->context->layer->routes, 1),
       .kept_tokens = plan->kept_rows,
       .units = plan->context->intermediate};
   find_callers_tensors(&call);

@@ -2,8 +2,7 @@
 
 #include "../plan/extent.h"
 
-/* A part of the caller's gradient, added to or overwritten as the caller chose. */
-static tilemlp_sum callers_sum(const tilemlp_call *call, int result, tilemlp_matrix window) {
+tilemlp_sum tilemlp_callers_sum(const tilemlp_call *call, int result, tilemlp_matrix window) {
   const tilemlp_args *args = call->args;
   tilemlp_sum sum = {.out = window,
                      .fp32 = wanted_type(call->plan, result) == TILEMLP_FP32,
@@ -39,10 +38,12 @@ tilemlp_share tilemlp_share_of(const tilemlp_call *call, const tilemlp_tile *til
   if (!tilemlp_wants(call, TILEMLP_FOR(gradient->result))) return (tilemlp_share){.closes = false};
   const bool over_units = gradient->rows.axis == TILEMLP_TILE;
   const tilemlp_range part = over_units ? tile->units : tile->tokens;
-  const bool first = part.start == 0;
-  const bool last = part.start + part.count == (over_units ? call->units : call->tokens);
+  const tilemlp_range block = gradient->every_block ? tile->units : (tilemlp_range){0, call->units};
+  const bool first = part.start == 0 && block.start == 0;
+  const bool last = part.start + part.count == (over_units ? call->units : call->tokens) &&
+                    block.start + block.count == call->units;
 
-  tilemlp_sum sum = callers_sum(call, gradient->result, window);
+  tilemlp_sum sum = tilemlp_callers_sum(call, gradient->result, window);
   const int scratch_bytes = first && last ? 0 : call->plan->backward_layout.sums[index].bytes;
   if (scratch_bytes == 4) {
     const tilemlp_sum open = {.out = open_part(call, tile, index), .fp32 = true, .add = !first};
@@ -72,7 +73,7 @@ const char *tilemlp_clear_gradients(const tilemlp_call *call) {
     if (!tilemlp_wants(call, TILEMLP_FOR(i)) || call->args->add_grads[i]) continue;
     const tilemlp_shape shape = context->shapes[i];
     const tilemlp_matrix zeros = {.rows = shape.rows, .cols = shape.cols};
-    const tilemlp_sum sum = callers_sum(
+    const tilemlp_sum sum = tilemlp_callers_sum(
         call, i, (tilemlp_matrix){call->grads[i].data, shape.rows, shape.cols, shape.cols, false});
     TILEMLP_LAUNCH(context->layer->target->round_into(&call->queue, &sum, &zeros));
   }
