@@ -15,6 +15,7 @@ from ctypes import POINTER, byref, c_bool, c_char_p, c_int, c_int32, c_int64, c_
 from typing import Any
 
 MAX_PARAMS = 16
+MAX_WEIGHTS = 4
 KEEP_SPEC = 0
 KEEP_NONE = -1
 KEEP_ALL = 2**63 - 1
@@ -48,6 +49,14 @@ class Param(enum.IntEnum):
     UP_BIAS = 5
     GATE_UP_BIAS = 6
     DOWN_BIAS = 7
+    GATE_A = 8
+    GATE_B = 9
+    UP_A = 10
+    UP_B = 11
+    GATE_UP_A = 12
+    GATE_UP_B = 13
+    DOWN_A = 14
+    DOWN_B = 15
 
 
 class Path(enum.IntEnum):
@@ -156,6 +165,31 @@ class PlanInfo(_Sized):
     )
 
 
+class AdapterArgs(ctypes.Structure):
+    _fields_ = (
+        ("scales", ctypes.c_float * MAX_WEIGHTS),
+        ("dropouts", ctypes.c_float * MAX_WEIGHTS),
+        ("seed", ctypes.c_uint64),
+        ("seed_offset", c_void_p),
+        ("first_token", c_int64),
+    )
+
+
+class Nf4Scales(ctypes.Structure):
+    _fields_ = (
+        ("block", c_int32),
+        ("absmax", c_void_p),
+        ("nested_block", c_int32),
+        ("nested_absmax", c_void_p),
+        ("nested_code", c_void_p),
+        ("offset", c_void_p),
+    )
+
+
+class Nf4Args(ctypes.Structure):
+    _fields_ = (("scales", Nf4Scales * MAX_WEIGHTS),)
+
+
 class Args(_Sized):
     """Pointers are plain integers, or None; the caller keeps their memory alive."""
 
@@ -180,6 +214,8 @@ class Args(_Sized):
         ("routing_indices", c_void_p),
         ("routing_weights", c_void_p),
         ("routing_grad", c_void_p),
+        ("adapter", POINTER(AdapterArgs)),
+        ("nf4", POINTER(Nf4Args)),
     )
 
 

@@ -35,6 +35,37 @@ def first_sharded(modules: Iterable[tuple[str, nn.Module]]) -> str | None:
     return None
 
 
+def unwrapped(layer: Any) -> Any:
+    """The module inside FSDP1's wrapper."""
+    is_wrapper = "_fsdp_wrapped_module" in layer._modules
+    return layer._fsdp_wrapped_module if is_wrapper else layer
+
+
+def is_unit(layer: nn.Module) -> bool:
+    """Whether FSDP gathers its weights only while it is being called."""
+    return type(layer) is not nn.Linear and first_sharded([("", layer)]) is not None
+
+
+def is_fsdp_hook(hook: object) -> bool:
+    return (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp.")
+
+
+def weight_of(layer: Any, x: Tensor) -> Tensor:
+    """A small linear layer's weight. One that is a unit of its own is called to hand out a copy.
+
+    FSDP then gathers and reduces for it just as for an ordinary call. The input is a zero, whose
+    gradient tells FSDP that this call's backward is over.
+    """
+    if not is_unit(layer):
+        return layer.weight
+    inner = unwrapped(layer)
+    vars(inner)["forward"] = lambda zero: inner.weight + zero
+    try:
+        return layer(torch.zeros((), device=x.device, requires_grad=x.requires_grad))
+    finally:
+        del vars(inner)["forward"]
+
+
 class GroupMember:
     """Finds the member of a `fully_shard([...])` that holds a module, and gathers for it.
 

@@ -5,7 +5,7 @@ import os
 
 import tilemlp
 import torch
-from tilemlp._paths.kernels import Form, Layer
+from tilemlp._paths.layer import Form, Layer
 from torch import nn
 
 DEVICE = os.environ.get("TILEMLP_TEST_DEVICE", "cpu")

@@ -1,13 +1,14 @@
 """What an MLP's children are right now. Adapters, hooks and wrappers arrive after `patch`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
 from tilemlp import _sharding
-from tilemlp._patching import subclasses
+from tilemlp._patching import lora, nf4, subclasses
 from tilemlp._patching.formula import Formula
 from tilemlp._paths import generated, parallel
 
@@ -17,7 +18,7 @@ _LINEAR_FORWARD = nn.Linear.forward  # which a library may replace later
 def weight_order(layer: nn.Module) -> str | None:
     """How a layer that is nothing but a product and a bias stores its weight."""
     kind = type(layer)
-    if kind.forward is _LINEAR_FORWARD:
+    if kind.forward is _LINEAR_FORWARD or nf4.is_4bit(layer):
         return "out_in"
     is_conv1d = kind.__name__ == "Conv1D" and kind.__module__ == "transformers.pytorch_utils"
     if is_conv1d:
@@ -36,8 +37,13 @@ def layers(module: nn.Module, formula: Formula) -> list[Any]:
     return found
 
 
-def _is_intercepted(part: nn.Module) -> bool:
-    """By anything but ZeRO-3 or a tensor-parallel plan, whose work we do ourselves."""
+def is_adapted(linears: Sequence[nn.Module]) -> bool:
+    """Whether any is one of PEFT's LoRA layers, or of bitsandbytes' 4-bit ones."""
+    return any(lora.is_lora(layer) or nf4.is_4bit(layer) for layer in linears)
+
+
+def _is_intercepted(part: nn.Module, is_ours: Callable[[Any], bool] = parallel.is_style) -> bool:
+    """By anything but ZeRO-3, and the hooks of a linear layer whose work we see to ourselves."""
     if part._backward_hooks or part._backward_pre_hooks:
         return True
     own = [part.forward] if "forward" in part.__dict__ else []
@@ -45,7 +51,7 @@ def _is_intercepted(part: nn.Module) -> bool:
         return False
     hooks = [*part._forward_pre_hooks.values(), *part._forward_hooks.values()]
     others = own + [hook for hook in hooks if not _sharding.is_zero3_hook(hook)]
-    return not all(isinstance(part, nn.Linear) and parallel.is_style(one) for one in others)
+    return not all(isinstance(part, nn.Linear) and is_ours(one) for one in others)
 
 
 def _has_global_hooks() -> bool:
@@ -66,29 +72,76 @@ def _first_intercepted(parts: Iterable[tuple[str, nn.Module]]) -> str | None:
     return None
 
 
-def obstacle(module: nn.Module, formula: Formula, training: bool = False) -> str | None:
-    """Why the children must really be called. `training` asks as if every dropout were on."""
-    linears = layers(module, formula)
-    orders = [weight_order(layer) for layer in linears]
-    for name, layer, order in zip(formula.linears, linears, orders, strict=True):
-        if order is None:
+def _is_never_ours(_: object) -> bool:
+    return False
+
+
+def _adapter_obstacle(name: str, layer: Any, training: bool) -> str | None:
+    """A tensor-parallel plan counts as a hook here, since the kernels cannot split these layers."""
+    base = lora.base_of(layer)
+    if nf4.is_4bit(base) and (problem := nf4.obstacle(base)):
+        return f"{name} {problem}"
+    if problem := lora.obstacle(layer, training):
+        return f"{name} has {problem}"
+    called: list[Any] = [(layer, _is_never_ours), (base, _is_never_ours)]
+    if adapter := lora.adapter_of(layer):
+        called.append((adapter.dropout, _is_never_ours))
+        for factor in (adapter.a, adapter.b):
+            called += [(part, _sharding.is_fsdp_hook) for part in factor.modules()]
+    if any(_is_intercepted(part, is_ours) for part, is_ours in called):
+        return f"{name} has a hook, or a forward of its own"
+    return None
+
+
+def _layer_obstacle(names: Sequence[str], linears: Sequence[Any], training: bool) -> str | None:
+    for name, layer in zip(names, linears, strict=True):
+        if is_adapted([layer]):
             return f"{name} is a {type(layer).__module__}.{type(layer).__name__}"
+    bases = [lora.base_of(layer) for layer in linears]
+    orders = [weight_order(base) for base in bases]
+    for name, base, order in zip(names, bases, orders, strict=True):
+        if order is None:
+            return f"{name} is a {type(base).__module__}.{type(base).__name__}"
         if order != orders[0]:
             return "its layers store their weights in different orders"
+    if not is_adapted(linears):
+        return None
+    kinds = [nf4.is_4bit(base) and nf4.compute_type(base, torch.float32) for base in bases]
+    if any(kind != kinds[0] for kind in kinds):
+        return "only some of its layers are 4-bit, or they compute in different types"
+    for name, layer in zip(names, linears, strict=True):
+        if problem := _adapter_obstacle(name, layer, training):
+            return problem
+    return None
+
+
+def obstacle(module: nn.Module, formula: Formula, training: bool = False) -> str | None:
+    """Why the children must really be called. `training` asks as if every dropout were on."""
+    if problem := _layer_obstacle(formula.linears, layers(module, formula), training):
+        return problem
     for name in formula.inner:
         dropout = module.get_submodule(name)
         if dropout.p and (training or dropout.training):
             return f"{name} is a dropout inside it"
-    skipped = [(n, part) for n, part in module.named_modules() if n and n not in formula.trailing]
-    hooked = _first_intercepted(skipped)
+    hooked = _first_intercepted(_skipped(module, formula))
     if hooked is not None:
         return f"{hooked} has a hook, or a forward of its own"
     return "there is a hook on all modules" if _has_global_hooks() else None
 
 
-def params(module: nn.Module, formula: Formula) -> tuple[list[Tensor], str]:
-    """In a bundle's order, and how the weights are stored."""
-    linears = layers(module, formula)
+def _skipped(module: nn.Module, formula: Formula, prefix: str = "") -> list[tuple[str, nn.Module]]:
+    """The parts that the kernels stand in for, without the insides of LoRA layers."""
+    found = []
+    for name, part in module._modules.items():
+        if part is not None and prefix + name not in formula.trailing:
+            found.append((prefix + name, part))
+            if part._modules and not (prefix + name in formula.linears and lora.is_lora(part)):
+                found += _skipped(part, formula, f"{prefix}{name}.")
+    return found
+
+
+def params(linears: Sequence[Any]) -> tuple[list[Tensor], str]:
+    """Of plain layers, in a bundle's order, and how the weights are stored."""
     order = weight_order(linears[0])
     assert order is not None
     weights, biases = [layer.weight for layer in linears], [layer.bias for layer in linears]
@@ -104,14 +157,16 @@ def last_layer(module: nn.Module, formula: Formula) -> nn.Module | None:
     That is so only while everything after it is known to be linear: plain LoRA, and dropout.
     """
     layer = down = layers(module, formula)[-1]
-    kind = type(down)
-    is_lora = (kind.__module__, kind.__name__) == ("peft.tuners.lora.layer", "Linear")
-    if is_lora and not getattr(down, "lora_variant", True):
+    if lora.is_lora(down) and not getattr(down, "lora_variant", True):
         layer = down.base_layer
     # Only the projections are known to come before it.
     before = tuple(f"{name}." for name in formula.linears[:-1])
     after = [(n, m) for n, m in module.named_modules() if n and not f"{n}.".startswith(before)]
-    if weight_order(layer) != "out_in" or _first_intercepted(after) is not None:
+    if (
+        weight_order(layer) != "out_in"
+        or nf4.is_4bit(layer)
+        or _first_intercepted(after) is not None
+    ):
         return None
     if _has_global_hooks() or not generated.is_plain(layer.weight):
         return None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tilemlp import _forking, _sharding
-from tilemlp._patching import children, liger, recognise
+from tilemlp._patching import adapted, children, liger, recognise
 from tilemlp._patching.counter import CompiledCalls
 from tilemlp._patching.likeness import Memo
 from tilemlp._patching.premises import Premises
@@ -229,18 +229,20 @@ class Forward:
         problem = self.why_not_generated()
         if problem is not None or formula is None:
             return None, problem or ""
-        split, whole = self._split, x
+        split, whole, layers = self._split, x, children.layers(module, formula)
+        calls = self.compiled_calls.on[str(x.device)] if torch.compiler.is_compiling() else None
+        if children.is_adapted(layers):
+            y = adapted.run(formula, layers, x, self.policy, calls)
+            return (None, y) if isinstance(y, str) else (formula.finish(module, y), "")
         if isinstance(split, parallel.Split):
-            layers = children.layers(module, formula)
             if problem := parallel.obstacle(layers, formula.layout):
                 return None, problem
             params, order = parallel.local_params(layers), "out_in"
             whole = parallel.whole_input(split, x, layers[-1].weight.device_mesh)
         else:
-            params, order = children.params(module, formula)
+            params, order = children.params(layers)
         if problem := generated.obstacle([whole, *params], self.policy):
             return None, problem
-        calls = self.compiled_calls.on[str(x.device)] if torch.compiler.is_compiling() else None
         inputs = [whole, *params]
         y = generated.run(inputs, formula.activation, formula.layout, order, self.policy, calls)
         if isinstance(split, parallel.Split):

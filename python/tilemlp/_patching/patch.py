@@ -5,21 +5,22 @@ import warnings
 from torch import Tensor, nn
 
 from tilemlp import _sharding
-from tilemlp._patching import children, liger
+from tilemlp._patching import adapted, children, liger, nf4
 from tilemlp._patching.forward import Forward, installed
 from tilemlp._patching.report import Report
 from tilemlp._patching.search import Search
 from tilemlp._patching.structure import linear_sizes
 from tilemlp._paths import generated
-from tilemlp._paths.kernels import DTYPES
+from tilemlp._paths.layer import DTYPES
 from tilemlp._policy import Size, read_policy
 
 
 def _why_not_generated(forward: Forward) -> str | None:
     """As far as can be told before a call, when shards are not gathered and x is unknown."""
-    if problem := forward.why_not_tiled([]) or forward.why_not_generated(training=True):
-        return problem
-    params: list[Tensor] = list(forward.module.parameters())
+    if problem := forward.why_not_generated(training=True):
+        return forward.why_not_tiled([]) or problem
+    parts = [part for part in forward.module.modules() if not nf4.is_4bit(part)]
+    params: list[Tensor] = [param for part in parts for param in part.parameters(recurse=False)]
     for param in params:
         if param.dtype not in DTYPES:
             return f"there are no kernels for {param.dtype}"
@@ -42,6 +43,7 @@ def _enter(report: Report, name: str, forward: Forward) -> None:
     elif formula:
         gating = {"ungated": "ungated", "separate": "gated"}.get(formula.layout)
         words = [formula.title, gating or f"gated ({formula.layout})"]
+        words += adapted.describe(children.layers(forward.module, formula))
         report._notes[name] = ", ".join(words + ["FP8"] * forward.policy.fp8)
 
 

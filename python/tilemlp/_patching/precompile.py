@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from tilemlp._building import cache
-from tilemlp._patching import children
+from tilemlp._patching import adapted, children, lora, nf4
 from tilemlp._patching.forward import Forward, installed
 from tilemlp._patching.patch import require_module
 from tilemlp._patching.structure import linear_sizes
-from tilemlp._paths.kernels import DTYPES, Form, Layer
+from tilemlp._paths.layer import DTYPES, Layer
 
 
 def _card(target: str | None, device: torch.device) -> cache.Capability | None:
@@ -32,14 +32,17 @@ def _card(target: str | None, device: torch.device) -> cache.Capability | None:
 def _bundles(
     forward: Forward, target: str | None, dtype: torch.dtype | None, ranks: int | None
 ) -> Iterator[tuple[Layer, cache.Capability | None]]:
-    """One for each width of slice that a rank will hold."""
+    """One for each width of slice that a rank will hold, with any adapters on and off."""
     forward.refresh()
     formula = forward.finding.formula
     if formula is None or forward.why_not_generated() is not None:
         return
     layers: list[Any] = children.layers(forward.module, formula)
     down = layers[-1].weight
-    dtype = dtype or down.dtype
+    base = lora.base_of(layers[-1])
+    dtype = dtype or (
+        nf4.compute_type(base, nf4.widened_type(base)) if nf4.is_4bit(base) else down.dtype
+    )
     if dtype not in DTYPES:
         return
     if forward.policy.fp8 and dtype == torch.float32:
@@ -47,13 +50,16 @@ def _bundles(
     if ranks is None:
         ranks = down.device_mesh.size(-1) if forward.is_tensor_parallel else 1
 
-    order = children.weight_order(layers[0])
     sizes = linear_sizes(layers[-1])
-    assert order is not None and sizes is not None
-    form = Form(formula.activation, formula.layout, order, dtype, forward.policy.fp8)
+    assert sizes is not None
+    plain = adapted.form_of(formula, layers, dtype, forward.policy.fp8)
+    adapters = [lora.adapter_of(layer) for layer in layers]
+    factors = [factor.weight for one in adapters if one for factor in (one.a, one.b)]
+    whole = adapted.with_factors(plain, [one.rank if one else 0 for one in adapters], factors)
     has_bias = any(layer.bias is not None for layer in layers)
     for units in {len(part) for part in torch.empty(sizes[0], device="meta").chunk(ranks)}:
-        yield Layer(form, formula.hidden, units, has_bias), _card(target, down.device)
+        for form in (whole, plain):
+            yield Layer(form, formula.hidden, units, has_bias), _card(target, down.device)
 
 
 def precompile(

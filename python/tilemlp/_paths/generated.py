@@ -7,8 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from tilemlp import _capi as capi
+from tilemlp import _sharding
 from tilemlp._paths import autograd, operators
-from tilemlp._paths.kernels import DTYPES, FP8_GRAIN, Form, Kernels, kernels_for
+from tilemlp._paths.constants import NONE, Constants
+from tilemlp._paths.kernels import FP8_GRAIN, Kernels, kernels_for
+from tilemlp._paths.layer import DTYPES, WEIGHTS, Form
 from tilemlp._policy import Policy, Size, read_policy
 
 
@@ -24,10 +27,11 @@ class _Step:
     kernels: Kernels
     policy: Policy
     plan: capi.Plan
+    constants: Constants
 
     def forward(self, saved: list[Tensor]) -> Tensor:
         kept = saved.pop() if self.plan.info.saved_bytes else None
-        y = self.kernels.forward(self.plan, saved, kept)
+        y = self.kernels.forward(self.plan, saved, kept, self.constants)
         if kept is not None:
             vars(kept.untyped_storage())["filled"] = True
         return y
@@ -36,7 +40,8 @@ class _Step:
         kept = saved.pop() if self.plan.info.saved_bytes else None
         if kept is not None and "filled" not in vars(kept.untyped_storage()):
             kept = None
-        return self.kernels.backward(self.policy, dy, saved, wanted[: len(saved)], kept)
+        wanted = wanted[: len(saved)]
+        return self.kernels.backward(self.policy, dy, saved, wanted, kept, self.constants)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -68,26 +73,39 @@ def fp8_size_obstacle(sizes: Sequence[int]) -> str | None:
     return None
 
 
-def _fp8_obstacle(x: Tensor, params: Sequence[Tensor]) -> str | None:
-    if (autograd.autocast_type(x.device) or x.dtype) == torch.float32:
+def _fp8_obstacle(x: Tensor, dtype: torch.dtype, sizes: Sequence[int]) -> str | None:
+    if dtype == torch.float32:
         return "FP8 needs bf16 or fp16 around it, but x is fp32: cast the model, or use autocast"
-    sizes = [size for param in params for size in param.shape]
     return fp8_size_obstacle(sizes) or _why_no_fp8_kernels(x.device)
 
 
-def obstacle(inputs: Sequence[Tensor], policy: Policy) -> str | None:
-    """Why no bundle can take these tensors, x first."""
-    x = inputs[0]
+def obstacle(inputs: Sequence[Tensor], policy: Policy, form: Form | None = None) -> str | None:
+    """Why no bundle can take these tensors: x, the weights and any biases.
+
+    NF4 weights need their `form`. Such layers cast x and the biases to the type of their choice.
+    """
+    x, codes = inputs[0], len(WEIGHTS[form.layout]) if form and form.nf4_units else 0
     if not _has_kernels(x.device):
         return f"there are no kernels for {x.device}, only for CPUs and CUDA cards from sm_80"
-    for tensor in inputs:
+    autocast = autograd.autocast_type(x.device)
+    for tensor in inputs[1 : 1 + codes]:
+        if _sharding.is_distributed(tensor):
+            return "a 4-bit weight is sharded"
+    for tensor in [x, *inputs[1 + codes :]]:
         if not is_plain(tensor):
             return f"a tensor is a {type(tensor).__name__} with layout {tensor.layout}"
         if tensor.dtype not in DTYPES:
             return f"there are no kernels for {tensor.dtype}"
-        if tensor.dtype != x.dtype and autograd.autocast_type(x.device) is None:
+        if tensor.dtype != x.dtype and autocast is None and not codes:
             return f"x is {x.dtype} and a weight is {tensor.dtype}, without autocast"
-    return _fp8_obstacle(x, inputs[1:]) if policy.fp8 else None
+    if form and form.dtype not in DTYPES:
+        return f"there are no kernels for {form.dtype}"
+    if not policy.fp8:
+        return None
+    if form and codes:
+        return _fp8_obstacle(x, form.dtype, [x.shape[-1], form.nf4_units])
+    sizes = [size for param in inputs[1:] for size in param.shape]
+    return _fp8_obstacle(x, autocast or x.dtype, sizes)
 
 
 def with_biases(
@@ -115,17 +133,28 @@ def run(
     """`inputs` is x, the weights from first to last, their biases if any, and any routing."""
     dtype = autograd.autocast_type(inputs[0].device) or inputs[0].dtype
     form = Form(activation, layout, weight_order, dtype, policy.fp8, routed)
+    return run_form(inputs, form, policy, compiled_calls, NONE)
+
+
+def run_form(
+    inputs: list[Tensor],
+    form: Form,
+    policy: Policy,
+    compiled_calls: Tensor | None,
+    constants: Constants,
+) -> Tensor:
+    """`inputs` is x, the parameters in the order of `Layer.shapes`, and any routing."""
     if torch.compiler.is_compiling():
-        return operators.run(inputs, form, policy, compiled_calls)
+        return operators.run(inputs, form, policy, compiled_calls, constants)
 
     kernels = kernels_for(form, inputs)
     wanted = autograd.wanted_grads(inputs)
     plan = kernels.plan_for(policy, inputs, wanted)
     with autograd.outside_selective_checkpoint():
         if not any(wanted):
-            return kernels.forward(plan, inputs, None)
+            return kernels.forward(plan, inputs, None, constants)
         kept = [kernels.allocate(plan.info.saved_bytes)] if plan.info.saved_bytes else []
-        return autograd.record(_Step(kernels, policy, plan), inputs + kept)
+        return autograd.record(_Step(kernels, policy, plan, constants), inputs + kept)
 
 
 def mlp(

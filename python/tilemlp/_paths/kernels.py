@@ -7,7 +7,6 @@ weights in fp32, and the experts' indices in int32.
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,27 +14,10 @@ from torch import Tensor
 from tilemlp import _capi as capi
 from tilemlp import _forking
 from tilemlp._building import cache
-from tilemlp._capi import Param
 from tilemlp._paths import flops
+from tilemlp._paths.constants import NONE, Constants
+from tilemlp._paths.layer import DTYPES, WEIGHTS, Form, Layer, layer_of
 from tilemlp._policy import Policy
-
-DTYPES = {
-    torch.float32: capi.Dtype.FP32,
-    torch.float16: capi.Dtype.FP16,
-    torch.bfloat16: capi.Dtype.BF16,
-}
-
-# For each layout: its weights, then their biases, in the order that they are passed around.
-_PACKED = (Param.GATE_UP, Param.DOWN), (Param.GATE_UP_BIAS, Param.DOWN_BIAS)
-_PARAMS: dict[str, tuple[tuple[Param, ...], tuple[Param, ...]]] = {
-    "ungated": ((Param.UP, Param.DOWN), (Param.UP_BIAS, Param.DOWN_BIAS)),
-    "separate": (
-        (Param.GATE, Param.UP, Param.DOWN),
-        (Param.GATE_BIAS, Param.UP_BIAS, Param.DOWN_BIAS),
-    ),
-    "stacked": _PACKED,
-    "interleaved": _PACKED,
-}
 
 # Decoding fills too little of a fused kernel's 128-row items, and few multiprocessors.
 _DECODING_TOKENS = 32
@@ -45,97 +27,15 @@ FP8_GRAIN = 16  # TILEMLP_FP8_GRAIN
 GradTypes = tuple[capi.Dtype, ...]  # of each input; NONE where unwanted
 
 
-class Form(NamedTuple):
-    """What the tensors' shapes do not say."""
-
-    activation: str
-    layout: str  # a key of _PARAMS
-    weight_order: str
-    dtype: torch.dtype  # to compute in, or with `fp8` to cast from and to
-    fp8: bool = False
-    routed: bool = False  # every parameter has a leading axis of experts
-
-
-class Layer(NamedTuple):
-    """All that a bundle depends on."""
-
-    form: Form
-    hidden: int
-    intermediate: int
-    bias: bool
-    experts: tuple[int, int] | None = None  # how many there are, and how many a token goes to
-
-    @property
-    def params(self) -> tuple[Param, ...]:
-        weights, biases = _PARAMS[self.form.layout]
-        return weights + biases if self.bias else weights
-
-    def spec(self) -> dict[str, object]:
-        activation, layout, weight_order, dtype, fp8 = self.form[:5]
-        dtype_name = DTYPES[dtype].name.lower()
-        kind, routing = "mlp", {}
-        if self.experts:
-            count, top_k = self.experts
-            kind, routing = f"moe_{top_k}of{count}", {"experts": {"count": count, "top_k": top_k}}
-        return routing | {
-            "name": f"{kind}_{self.hidden}x{self.intermediate}_{dtype_name}" + "_fp8" * fp8,
-            "hidden": self.hidden,
-            "intermediate": self.intermediate,
-            "activation": activation,
-            "gated": layout != "ungated",
-            "bias": self.bias,
-            "dtype": dtype_name,
-            "layout": "separate" if layout == "ungated" else layout,
-            "weight_order": weight_order,
-            "compute": "fp8" if fp8 else "dtype",
-        }
-
-
-def weight_count(layout: str) -> int:
-    return len(_PARAMS[layout][0])
-
-
-def layer_of(form: Form, x: Tensor, params: Sequence[Tensor]) -> Layer:
-    """Checks every shape and device against the down weight's."""
-    weights = weight_count(form.layout)
-    down, step = params[weights - 1], 1 if form.weight_order == "out_in" else -1
-    if down.dim() != 2 + form.routed or not down.numel():
-        kind = "a matrix for each expert" if form.routed else "a matrix"
-        raise ValueError(f"tilemlp: down must be {kind}, but has shape {tuple(down.shape)}")
-    hidden, units = down.shape[-2:][::step]
-    if x.shape[-1:] != (hidden,):
-        raise ValueError(f"tilemlp: x has shape {tuple(x.shape)}, but the hidden size is {hidden}")
-    experts = None
-    if form.routed:
-        *params, _, indices = params
-        experts = len(down), indices.shape[-1]
-    layer = Layer(form, hidden, units, len(params) > weights, experts)
-    width = 2 * units if Param.GATE_UP in layer.params else units
-    first = weights - 1
-    shapes = [(width, hidden)[::step]] * first + [down.shape[-2:]] + [(width,)] * first
-    shapes = [(*down.shape[:-2], *shape) for shape in [*shapes, (hidden,)]]
-    for param, tensor, shape in zip(layer.params, params, shapes, strict=False):
-        if tensor.is_cuda and x.is_cuda and tensor.device != x.device:
-            raise ValueError(
-                f"tilemlp: {param.name.lower()} is on {tensor.device}, but x on {x.device}. "
-                "nn.DataParallel is not supported: start a process for each card, with torchrun"
-            )
-        if tensor.shape != shape or tensor.device != x.device:
-            raise ValueError(
-                f"tilemlp: {param.name.lower()} has shape {tuple(tensor.shape)} on "
-                f"{tensor.device}, but x and down call for {tuple(shape)} on {x.device}"
-            )
-    return layer
-
-
-def _readable(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    """Dense, of one type, apart from each other, and aligned: copies of those that are not.
+def _readable(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype | None]) -> list[Tensor]:
+    """Dense, of those types, apart from each other, and aligned: copies of those that are not.
 
     Copying an unaligned weight costs far less than the fused path saves.
     """
     result: list[Tensor] = []
     spans: list[tuple[int, int]] = []
-    for tensor in tensors:
+    for tensor, dtype in zip(tensors, dtypes, strict=False):
+        dtype = dtype or tensor.dtype
         if hasattr(type(tensor), "trigger_wait"):  # the result of a collective that is under way
             tensor = tensor.trigger_wait()
         if tensor.numel() and not tensor.untyped_storage().nbytes():
@@ -151,7 +51,7 @@ def _readable(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
             or start % 16
             or any(start < other_end and other < end for other, other_end in spans)
         ):
-            tensor = tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+            tensor = tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
         else:
             spans.append((start, end))
         result.append(tensor)
@@ -165,6 +65,8 @@ class Kernels:
         self.layer, self.device = layer, device
         self._card = device.index if device.type == "cuda" else None
         self._params = tuple(map(int, layer.params))
+        # Of x, the parameters, and dy.
+        self._dtypes = layer.form.dtype, *map(layer.stored_type, layer.params), layer.form.dtype
         card = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
         library = cache.load(layer.spec(), card)
         config = library.config(0)
@@ -207,10 +109,13 @@ class Kernels:
         params: Sequence[Tensor],
         routing: Sequence[Tensor],
         kept: Tensor | None,
+        constants: Constants,
     ) -> None:
         if routing:
-            routing = [_readable([tensor], tensor.dtype)[0] for tensor in routing]
+            routing = _readable(routing, (None, None))
             args.routing_weights, args.routing_indices = (tensor.data_ptr() for tensor in routing)
+        if constants is not NONE:
+            constants.write(args, WEIGHTS[self.layer.form.layout])
         # Freed on return: the allocator hands it on only to later work on the same stream.
         workspace = self.allocate(plan.info.workspace_bytes)
         args.workspace, args.workspace_bytes = workspace.data_ptr(), workspace.numel()
@@ -224,14 +129,20 @@ class Kernels:
         with self._lock.current, self._on_device():
             call(args)
 
-    def forward(self, plan: capi.Plan, inputs: Sequence[Tensor], kept: Tensor | None) -> Tensor:
+    def forward(
+        self,
+        plan: capi.Plan,
+        inputs: Sequence[Tensor],
+        kept: Tensor | None,
+        constants: Constants = NONE,
+    ) -> Tensor:
         end = 1 + len(self._params)
-        x, *params = _readable(inputs[:end], self.layer.form.dtype)
+        x, *params = _readable(inputs[:end], self._dtypes)
         y = x.new_empty(x.shape)
         args = capi.Args(x=x.data_ptr(), y=y.data_ptr())
-        self._run(plan.forward, plan, args, params, inputs[end:], kept)
+        self._run(plan.forward, plan, args, params, inputs[end:], kept, constants)
         if flops.are_watched():
-            flops.announce(y, flops.of_forward(inputs, weight_count(self.layer.form.layout)))
+            flops.announce(y, flops.of_forward(self.layer, inputs))
         return y
 
     def backward(
@@ -241,9 +152,9 @@ class Kernels:
         inputs: Sequence[Tensor],
         wanted: Sequence[bool],
         kept: Tensor | None,
+        constants: Constants = NONE,
     ) -> list[Tensor | None]:
         """The gradient of each wanted input, in that input's type."""
-        dtype = self.layer.form.dtype
         if kept is None:
             policy = policy._replace(keep=capi.KEEP_NONE)
         plan = self.plan_for(policy, inputs, wanted)
@@ -253,16 +164,15 @@ class Kernels:
         ]
         pointers = [None if grad is None else grad.data_ptr() for grad in grads]
         end = 1 + len(self._params)
-        x, *params, dy = _readable([*inputs[:end], dy], dtype)
+        x, *params, dy = _readable([*inputs[:end], dy], self._dtypes)
         args = capi.Args(x=x.data_ptr(), dy=dy.data_ptr(), dx=pointers[0])
         for param, pointer in zip(self._params, pointers[1:end], strict=True):
             args.grads[param] = pointer
         if self.layer.experts:
             args.routing_grad = pointers[end]
-        self._run(plan.backward, plan, args, params, inputs[end:], kept)
+        self._run(plan.backward, plan, args, params, inputs[end:], kept, constants)
         if flops.are_watched():
-            weights = weight_count(self.layer.form.layout)
-            flops.announce(dy, flops.of_backward(inputs, weights, wanted, plan.info.kept_rows))
+            flops.announce(dy, flops.of_backward(self.layer, inputs, wanted, plan.info.kept_rows))
         return [
             grad if grad is None or grad.dtype == tensor.dtype else grad.to(tensor.dtype)
             for grad, tensor in zip(grads, inputs, strict=True)

@@ -9,20 +9,30 @@ from torch.utils.flop_counter import register_flop_formula
 
 from tilemlp import _capi as capi
 from tilemlp._paths import flops
-from tilemlp._paths.kernels import FP8_GRAIN, Form, kernels_for, weight_count
+from tilemlp._paths.constants import Constants
+from tilemlp._paths.kernels import FP8_GRAIN, kernels_for
+from tilemlp._paths.layer import Form, layer_of, sizes_of
 from tilemlp._policy import Policy
 
-_ROW_PADDING = 64  # more elements than a plan adds to a kept row of G or U
+_ROW_PADDING = 64  # more elements than a plan adds to a kept row of G, of U, or of an adapter's
 
 
 def _policy(options: Sequence[int], kept_bytes: int) -> Policy:
     """An operator's list holds only integers."""
-    kind, value, fp8, _ = options
+    kind, value, fp8 = options[:3]
     return Policy(kind, value, kept_bytes or capi.KEEP_NONE, bool(fp8))
 
 
 def _form(options: Sequence[int], *named: Any) -> Form:
-    return Form(*named, *map(bool, options[2:]))
+    activation, layout, order, dtype = named
+    fp8, routed, fp32_factors = map(bool, options[2:5])
+    units, *ranks = options[5:]
+    return Form(activation, layout, order, dtype, fp8, routed, tuple(ranks), fp32_factors, units)
+
+
+def _constants(seed: Tensor | None, nf4_scales: list[Tensor], numbers: list[float]) -> Constants:
+    half = len(numbers) // 2
+    return Constants(numbers[:half], numbers[half:], seed, nf4_scales)
 
 
 @torch.library.custom_op("tilemlp::forward", mutates_args=())
@@ -30,7 +40,10 @@ def _forward(
     inputs: list[Tensor],
     calls: Tensor | None,
     kept_bytes: int,
+    seed: Tensor | None,
+    nf4_scales: list[Tensor],
     wanted: list[bool],
+    numbers: list[float],
     options: list[int],
     activation: str,
     layout: str,
@@ -39,10 +52,10 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     if calls is not None:
         calls.data.add_(1)  # undeclared, which is harmless: no graph reads it
-    policy = _policy(options, kept_bytes)
+    policy, constants = _policy(options, kept_bytes), _constants(seed, nf4_scales, numbers)
     kernels = kernels_for(_form(options, activation, layout, weight_order, dtype), inputs)
     plan, kept = kernels.plan_for(policy, inputs, wanted), kernels.allocate(kept_bytes)
-    return kernels.forward(plan, inputs, kept if plan.info.saved_bytes else None), kept
+    return kernels.forward(plan, inputs, kept if plan.info.saved_bytes else None, constants), kept
 
 
 @torch.library.custom_op("tilemlp::backward", mutates_args=())
@@ -50,7 +63,10 @@ def _backward(
     inputs: list[Tensor],
     dy: Tensor,
     kept: Tensor | None,
+    seed: Tensor | None,
+    nf4_scales: list[Tensor],
     wanted: list[bool],
+    numbers: list[float],
     options: list[int],
     activation: str,
     layout: str,
@@ -61,7 +77,10 @@ def _backward(
     kernels = kernels_for(_form(options, activation, layout, weight_order, dtype), inputs)
     if not kernels.plan_for(policy, inputs, wanted).info.saved_bytes:
         kept = None
-    return [grad for grad in kernels.backward(policy, dy, inputs, wanted, kept) if grad is not None]
+    grads = kernels.backward(
+        policy, dy, inputs, wanted, kept, _constants(seed, nf4_scales, numbers)
+    )
+    return [grad for grad in grads if grad is not None]
 
 
 @_forward.register_fake
@@ -71,20 +90,24 @@ def _forward_shapes(inputs: list[Tensor], _: Any, kept_bytes: int, *rest: Any) -
 
 
 @_backward.register_fake
-def _backward_shapes(inputs: list[Tensor], dy: Any, kept: Any, wanted: list[bool], *_: Any) -> Any:
+def _backward_shapes(inputs: list[Tensor], *rest: Any) -> Any:
+    wanted = rest[4]
     return [one.new_empty(one.shape) for one, needed in zip(inputs, wanted, strict=True) if needed]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    tensors, _, kept_bytes, *ctx.rest = inputs
+    tensors, _, kept_bytes, seed, nf4_scales, ctx.wanted, *ctx.rest = inputs
     keeps = not isinstance(kept_bytes, int) or kept_bytes > 0
-    ctx.save_for_backward(output[1] if keeps else None, *tensors)
+    ctx.save_for_backward(output[1] if keeps else None, seed, *tensors, *nf4_scales)
 
 
 def _differentiate(ctx: Any, dy: Tensor, _: object) -> tuple[Any, ...]:
-    kept, *inputs = ctx.saved_tensors
-    grads = iter(_backward(inputs, dy, kept, *ctx.rest))
-    return [next(grads) if needed else None for needed in ctx.rest[0]], *[None] * 8
+    kept, seed, *tensors = ctx.saved_tensors
+    inputs, nf4_scales = tensors[: len(ctx.wanted)], tensors[len(ctx.wanted) :]
+    grads = iter(_backward(inputs, dy, kept, seed, nf4_scales, ctx.wanted, *ctx.rest))
+    found = [next(grads) if needed else None for needed in ctx.wanted]
+    of_numbers = None if ctx.rest[0] else []  # an empty list is taken for one of tensors
+    return found, None, None, None, [None] * len(nf4_scales), None, of_numbers, *[None] * 5
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
@@ -92,22 +115,23 @@ _forward.register_autograd(_differentiate, setup_context=_save)
 
 @register_flop_formula(torch.ops.tilemlp.forward, get_raw=True)
 def _forward_flops(inputs: list[Tensor], *rest: Any, **_: Any) -> int:
-    return flops.of_forward(inputs, weight_count(rest[-3]))
+    layer = layer_of(_form(*rest[-5:]), inputs[0], inputs[1:])
+    return flops.of_forward(layer, inputs)
 
 
 @register_flop_formula(torch.ops.tilemlp.backward, get_raw=True)
 def _backward_flops(
-    inputs: list[Tensor], dy: Tensor, kept: Tensor | None, wanted: list[bool], *rest: Any, **_: Any
+    inputs: list[Tensor], dy: Tensor, kept: Tensor | None, *rest: Any, **_: Any
 ) -> int:
-    *_options, layout, _order, dtype = rest
-    row_bytes = _projected(inputs, layout) * dtype.itemsize
-    kept_rows = 0 if kept is None else min(flops.rows(inputs), kept.numel() // row_bytes)
-    return flops.of_backward(inputs, weight_count(layout), wanted, kept_rows)
+    form, wanted = _form(*rest[-5:]), rest[2]
+    row_bytes = _projected(inputs, form) * form.dtype.itemsize
+    kept_rows = 0 if kept is None else min(flops.rows(form, inputs), kept.numel() // row_bytes)
+    return flops.of_backward(layer_of(form, inputs[0], inputs[1:]), inputs, wanted, kept_rows)
 
 
-def _projected(inputs: Sequence[Tensor], layout: str) -> int:
+def _projected(inputs: Sequence[Tensor], form: Form) -> int:
     """The elements of G and U for one row."""
-    return (weight_count(layout) - 1) * flops.size(inputs[1]) // inputs[0].shape[-1]
+    return sizes_of(form, inputs[0], inputs[1:])[1] * (1 if form.layout == "ungated" else 2)
 
 
 @torch.compiler.assume_constant_result
@@ -118,14 +142,19 @@ def _is_in_a_traced_checkpoint() -> bool:
     return InstructionTranslator.current_tx().output.current_tracer.parent is not None
 
 
-def run(inputs: list[Tensor], form: Form, policy: Policy, calls: Tensor | None) -> Tensor:
+def run(
+    inputs: list[Tensor], form: Form, policy: Policy, calls: Tensor | None, constants: Constants
+) -> Tensor:
     """The compiler needs the size of what is kept before there is a plan, so it gets a bound."""
     wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in inputs]
     kept_bytes = 0
     if policy.keep > 0 and any(wanted) and not _is_in_a_traced_checkpoint():
-        row_bytes = (_projected(inputs, form.layout) + 2 * _ROW_PADDING) * form.dtype.itemsize
-        kept_bytes = (flops.rows(inputs) + FP8_GRAIN) * row_bytes
+        row = _projected(inputs, form) + sum(form.ranks) + (2 + len(form.ranks)) * _ROW_PADDING
+        kept_bytes = (flops.rows(form, inputs) + FP8_GRAIN) * row * form.dtype.itemsize
         if policy.keep != capi.KEEP_ALL:
             kept_bytes = torch.sym_min(kept_bytes, policy.keep)
     options = [policy.kind, policy.value, int(form.fp8), int(form.routed)]
-    return _forward(inputs, calls, kept_bytes, wanted, options, *form[:4])[0]
+    options += [int(form.fp32_factors), form.nf4_units, *form.ranks]
+    numbers = [*constants.scales, *constants.dropouts]
+    tensors = constants.seed, list(constants.nf4_scales)
+    return _forward(inputs, calls, kept_bytes, *tensors, wanted, numbers, options, *form[:4])[0]
