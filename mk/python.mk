@@ -1,6 +1,7 @@
 # make test-python          the PyTorch binding on the CPU, with its ranks on gloo
 # make test-python-gpu      the same tests on CUDA and NCCL; PYTEST takes flags for either
 # make test-python-newest   the same on the newest PyTorch, in a venv of its own
+# make bench-host-time      the host's time for a short call, patched and unpatched
 # make wheel                into dist/
 
 python_needs = python:torch=torch==2.11.0 python:numpy=numpy python:lupa=lupa \
@@ -13,9 +14,10 @@ NEEDS_test-python = $(python_needs) builds:c++=g++ command:git=git \
 NEEDS_test-python-gpu = $(python_needs) builds:c++=g++ python:xdist=pytest-xdist
 NEEDS_test += $(NEEDS_test-python)
 NEEDS_test-gpu += $(NEEDS_test-python-gpu)
+NEEDS_bench-host-time = $(python_needs) python:scipy_openblas32=scipy-openblas32
 NEEDS_wheel = python:pip=pip
 
-.PHONY: test-python test-python-gpu test-python-newest wheel
+.PHONY: test-python test-python-gpu test-python-newest bench-host-time wheel
 test: test-python
 test-gpu: test-python-gpu
 
@@ -36,6 +38,9 @@ test-python-newest:
 	test -x "$(NEWEST_VENV)/bin/pip" || $(PYTHON) -m venv "$(NEWEST_VENV)"
 	PYTHON="$(NEWEST_VENV)/bin/python" scripts/setup $(foreach need,$(newest_needs),'$(need)')
 	"$(NEWEST_VENV)/bin/python" -m pytest -q $(PYTEST)
+
+bench-host-time:
+	@$(PYTHON) -m bench.host_time
 
 wheel:
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir dist .

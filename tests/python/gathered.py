@@ -83,7 +83,10 @@ def recording():
         reduce(tensor, op, group)
         calls.append((tensor.nbytes, tensor.clone()))
 
-    with mock.patch.multiple(dist, all_gather_into_tensor=all_gather, all_reduce=all_reduce):
+    names = [
+        name for name in ("all_gather_into_tensor", "all_gather_single") if hasattr(dist, name)
+    ]
+    with mock.patch.multiple(dist, **dict.fromkeys(names, all_gather), all_reduce=all_reduce):
         yield calls
 
 

@@ -96,6 +96,35 @@ def test_a_change_after_patch_is_followed(monkeypatch, change):
         assert getattr(model.forward.__self__.finding.formula, "activation", None) != "silu"
 
 
+def test_a_forward_that_counts_its_calls_is_not_examined_for_each():
+    sizes = []
+
+    class Counting(Gated):
+        def forward(self, x):
+            sizes.append(x.shape[-2])
+            return super().forward(x)
+
+    model, _, _ = twins(nn.Sequential(Counting(), Counting()).double(), rows=5)
+    sizes.clear()
+    with torch.no_grad():
+        model(tokens(9, dtype=torch.float64))
+    assert sizes == [5, 4] * 2
+
+
+def test_a_forward_that_sets_a_tensor_aside_is_left_alone():
+    aside = []
+
+    class Collecting(Gated):
+        def forward(self, x):
+            aside.append({"units": self.act(self.gate(x)) * self.up(x)})
+            return self.down(aside[-1]["units"])
+
+    with pytest.warns(UserWarning, match="sets a tensor aside"):
+        model, _, _ = twins(Collecting())
+    model(tokens(9))
+    assert [one["units"].shape for one in aside] == [(9, support.UNITS)]
+
+
 SAVE = """
 import sys, torch, tilemlp
 model = torch.nn.Sequential(tilemlp.MLP(64, 160, rows=4), tilemlp.MLP(64, 160))

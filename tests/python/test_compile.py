@@ -54,6 +54,17 @@ def test_like_blocks_share_one_graph(kind):
     assert {one.device.type for one in graphs[0] if isinstance(one, torch.Tensor)} == {DEVICE}
 
 
+def test_like_blocks_on_the_generic_path_are_compiled_once():
+    model, plain, report = twins(nn.Sequential(*(Block(Gated()) for _ in range(3))).double())
+    for block in model:
+        block.compile(backend="eager")
+    x = tokens(9, dtype=torch.float64)
+    step(model[0], x)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same(step(model[1:], x), step(plain[1:], x))
+    assert support.paths_taken(report) == {"generic"}
+
+
 def test_a_compiled_module_follows_changes():
     class Scaled(Gated):
         def forward(self, x):

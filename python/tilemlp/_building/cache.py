@@ -70,14 +70,17 @@ def _sources(name: object, files: Mapping[str, str], card: Capability | None) ->
 def _build(
     files: Mapping[str, str], recipe: toolchain.Recipe, library: Path, progress: _Progress
 ) -> None:
-    with tempfile.TemporaryDirectory(prefix="building-", dir=library.parent) as scratch:
+    # Not a TemporaryDirectory, which a child that is forked meanwhile would remove when it exits.
+    scratch = Path(tempfile.mkdtemp(prefix="building-", dir=library.parent))
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
         for name, text in files.items():
             path = Path(scratch, name)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, encoding="utf-8")
         try:
-            jobs.run(recipe.compiles, Path(scratch), progress)
-            jobs.run([recipe.link], Path(scratch), progress)
+            jobs.run(recipe.compiles, scratch, progress)
+            jobs.run([recipe.link], scratch, progress)
         except jobs.Failure as failure:
             for code in (errno.ENOSPC, errno.EDQUOT):
                 if os.strerror(code) in str(failure):

@@ -98,10 +98,9 @@ class Forward:
         self._start()
 
     def _examine(self, memo: Memo[recognise.Finding] | None = None) -> None:
-        self.finding = recognise.examine(
-            self.module, self.rebound or type(self.module).forward, memo
-        )
-        self._premises = Premises(self.module, self.rebound or type(self.module).forward)
+        forward = self.rebound or type(self.module).forward
+        self.finding = recognise.examine(self.module, forward, memo)
+        self._premises = Premises(self.module, forward, self.finding.written)
 
     def _is_stale(self) -> bool:
         return self._premises is None or not self._premises.hold(self.module)

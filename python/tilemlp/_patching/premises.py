@@ -7,7 +7,7 @@ config, globals and closures, and the same again for the functions that it calls
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -154,18 +154,32 @@ def _at(start: Any, path: Path) -> Any:
     return start
 
 
+def _is_equal(present: Any, expected: Any) -> bool:
+    try:
+        return [present] == [expected]
+    except Exception:  # it holds a tensor or an array now
+        return False
+
+
 class Premises:
-    def __init__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
+    def __init__(
+        self, module: nn.Module, forward: Callable[..., Any], ignored: Collection[Path] = ()
+    ) -> None:
         search = _Search(module, forward)
+        self._found = {
+            root: kept
+            for root, values in search.found.items()
+            if (kept := {path: value for path, value in values.items() if path not in ignored})
+        }
         self._absent = tuple(search.absent)
         self._readings = []
-        for root, values in search.found.items():
+        for root, values in self._found.items():
             read = operator.attrgetter(*(".".join(path) for path in values))
             expected = tuple(values.values())
             self._readings.append((root, read, expected if len(values) > 1 else expected[0]))
         self._traceable = tuple(
             (root, path, len(value.names) if isinstance(value, _Children) else value)
-            for root, values in search.found.items()
+            for root, values in self._found.items()
             for path, value in values.items()
             if root is None or isinstance(root, ModuleType)
             if isinstance(value, (*_SCALARS, *_FUNCTIONS, _Children))
@@ -185,6 +199,14 @@ class Premises:
         except Exception:  # an attribute is gone, or is now something that cannot be compared
             return False
         return self._are_still_absent(module)
+
+    def changed(self, module: nn.Module) -> frozenset[Path]:
+        return frozenset(
+            path
+            for root, values in self._found.items()
+            for path, value in values.items()
+            if not _is_equal(_at(module if root is None else root, path), value)
+        )
 
     def hold_when_compiled(self, module: nn.Module) -> bool:
         """The part that torch.compile can follow, and turn into guards that like modules share."""

@@ -8,12 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from tilemlp._patching import liger, structure
 from tilemlp._patching.formula import Formula, Traced
 from tilemlp._patching.likeness import Memo
+from tilemlp._patching.premises import Path, Premises
 from tilemlp._patching.standin import StandIn
 from tilemlp._patching.structure import Structure
+from tilemlp._paths import state
 from tilemlp._tracing import probes
 from tilemlp._tracing.expression import Untraceable
 from tilemlp._tracing.probes import close
@@ -31,6 +34,7 @@ class Finding:
     formula: Formula | None = None
     holds_in_training: bool = True
     reason: str = ""  # why it is not token-wise, or else why there is no formula
+    written: frozenset[Path] = frozenset()  # what its forward changes, such as a count of calls
     adds_residual: bool = False  # its second argument; the rest is known of the first alone
 
 
@@ -43,11 +47,11 @@ def _seeded(forward: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Ten
 def _why_not_token_wise(stand_in: StandIn, shape: Structure, training: bool) -> str | None:
     stand_in.set_training(training)
     x = probes.noise(2, 3, shape.hidden)
-    state = stand_in.state()
+    before = stand_in.state()
     y, random_state = _seeded(stand_in.forward, x)
     if not isinstance(y, Tensor) or y.shape != (2, 3, shape.outputs):
         return "its forward does not return one tensor with a row for each token"
-    if stand_in.state() != state:
+    if stand_in.state() != before:
         return "its forward stores something on the module, which tiles would overwrite"
 
     flat = x.view(1, 6, shape.hidden)
@@ -142,6 +146,8 @@ def examine(
     if not shapes:
         return Finding(False, reason=NOT_AN_MLP)
     plain, takes_residual = liger.without_triton(forward), _takes_residual(forward)
+    premises = Premises(module, forward)
+    around = state.Snapshot(state.reached_from([forward, *state.held_by(module)[1]]))
     with probes.laboratory():
         try:
             stand_in = StandIn(
@@ -152,6 +158,10 @@ def examine(
         finding = _examine_each_way(stand_in, shapes)
         if takes_residual and finding.token_wise:
             finding = _with_residual(stand_in, plain, finding)
+    if any(isinstance(leaf, Tensor) for leaf in tree_leaves(around.new_values())):
+        around.restore()
+        finding = Finding(False, reason="its forward sets a tensor aside, outside the module")
+    finding = replace(finding, written=premises.changed(module))
     if memo is not None:
         memo.add(module, forward, stand_in.reads, finding)
     return finding

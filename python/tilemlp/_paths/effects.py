@@ -2,12 +2,16 @@
 
 from collections.abc import Callable
 
+import torch
+
 from tilemlp._paths import state
 from tilemlp._paths.replay import Circumstances
 from tilemlp._paths.watch import Unrepeatable, Watch
 
 CHANGES_STATE = "it changes an attribute or other state, which every tile would change again"
 REMEDY = "Call tilemlp.unpatch on this MLP, or call the block without tilemlp.tiled."
+
+_COUNTS_AND_SIZES = (int, float, tuple, torch.Size)  # these would be a tile's, not the input's
 
 
 class Effects:
@@ -41,7 +45,8 @@ class Effects:
             raise Unrepeatable("it sets a tensor aside, which would be only one tile's")
         if watch.reads_values and (changed or self._closures.has_changed()):
             raise Unrepeatable(CHANGES_STATE)
-        if changed and any(snapshot.has_new_numbers() for snapshot in self._guarded):
+        stored = [value for one in self._guarded for value in one.new_values()] if changed else []
+        if any(type(value) in _COUNTS_AND_SIZES for value in stored):
             raise Unrepeatable(CHANGES_STATE)
         return changed or watch.left_a_tensor()
 

@@ -82,13 +82,13 @@ class Snapshot:
     def has_changed(self) -> bool:
         return bool(self._changed())
 
-    def has_new_numbers(self) -> bool:
-        """Such as a count or a size, which would be a tile's and not the whole input's."""
-        return any(
-            type(value) in (int, float, tuple, torch.Size) and not any(value is was for was in old)
+    def new_values(self) -> list[Any]:
+        return [
+            value
             for holder, old in self._changed()
             for value in _contents(holder)
-        )
+            if not any(value is was for was in old)
+        ]
 
     def restore(self) -> None:
         for holder, old in self._changed():
