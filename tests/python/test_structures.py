@@ -178,6 +178,18 @@ def test_a_residual_on_the_generic_path():
     assert paths_taken(report) == {"generic"}
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_scripted_modules():
+    block = Gated()
+    with pytest.warns(UserWarning, match="compiled by TorchScript"):
+        tilemlp.patch(nn.Sequential(torch.jit.script(block)))
+    block.act = torch.jit.script(nn.SiLU())
+    model, plain, report = twins(block)
+    x = tokens(9)
+    assert_same(step(model, x), step(plain, x))
+    assert "untiled" not in paths_taken(report) and model.act.training
+
+
 def test_bert_is_told_why():
     model = transformers.BertModel(transformers.BertConfig(**SIZES, intermediate_size=UNITS))
     why = "not a module of its own: BertLayer calls intermediate.dense and output.dense"

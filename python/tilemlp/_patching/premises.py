@@ -12,6 +12,7 @@ from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, Modul
 from typing import Any
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from tilemlp._patching.structure import linear_sizes
 
@@ -139,6 +140,9 @@ class _Search:
             if not isinstance(owner, type):
                 self._note(root, (*path, "__class__"), type(owner))
             return sorted(name for name in self.names if not name.startswith("__"))
+        if isinstance(owner, ScriptModule):  # whose code cannot change
+            self._note(root, path, owner)
+            return []
         self._note(root, (*path, "__class__", "forward"), type(owner).forward)
         self._note(root, (*path, "_modules"), _Children(owner))
         if type(owner) is nn.Dropout:  # its rate is read at each call

@@ -4,6 +4,7 @@ import itertools
 import re
 
 from torch import nn
+from torch.jit import ScriptModule
 
 from tilemlp._patching import recognise, structure
 from tilemlp._patching.forward import Forward, installed
@@ -51,6 +52,9 @@ class Search:
         """An MLP's linear layers may lie deeper than its children, but only if no MLP does."""
         if _is_routed(name, module):
             return self._skip(name, "routed experts are not supported")
+        if isinstance(module, ScriptModule):
+            has_layers = len(structure.all_linears(module)) > 1
+            return has_layers and self._skip(name, "it is compiled by TorchScript")
         shapes = structure.direct(module)
         forward = self._examine(module) if shapes else None
         if forward and forward.finding.token_wise:

@@ -7,6 +7,7 @@ is cheap, and it works when the weights are on the meta device, sharded, quantis
 import functools
 import inspect
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -60,7 +61,7 @@ class Dropout(nn.Module):
 
 
 def is_dropout(module: nn.Module) -> bool:
-    return type(module).forward is nn.Dropout.forward
+    return isinstance(module, nn.Dropout) and type(module).forward is nn.Dropout.forward
 
 
 def kind_of(module: nn.Module) -> type[nn.Module]:
@@ -105,6 +106,12 @@ def _like(tensor: Tensor) -> Tensor:
     return torch.ones(shape, dtype=tensor.dtype, device="cpu")
 
 
+def _scripted_copy(module: nn.Module) -> nn.Module:
+    if module.state_dict():
+        raise ValueError("a scripted module in it holds tensors")
+    return deepcopy(module)
+
+
 class StandIn:
     def __init__(self, module: nn.Module, forward: Callable[..., Tensor]) -> None:
         self._tensors: list[tuple[str, str, bool]] = []  # part, name, and whether it is trained
@@ -131,6 +138,9 @@ class StandIn:
             elif is_dropout(child):
                 copy._modules[name] = Dropout(child.p)
                 self.reads[prefix + name] = {"p"}
+            elif isinstance(child, torch.jit.ScriptModule):
+                copy._modules[name] = _scripted_copy(child)
+                self.reads[prefix + name] = {"_c"}
             else:
                 copy._modules[name] = self._copy(child, prefix + name)
         return copy
