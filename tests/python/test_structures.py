@@ -187,7 +187,7 @@ def test_scripted_modules():
     model, plain, report = twins(block)
     x = tokens(9)
     assert_same(step(model, x), step(plain, x))
-    assert "untiled" not in paths_taken(report) and model.act.training
+    assert paths_taken(report) == {"generic"} and model.act.training
 
 
 def test_bert_is_told_why():

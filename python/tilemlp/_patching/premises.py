@@ -132,9 +132,7 @@ class _Search:
                 self._visit_attribute(root, path, value, name, (*above, id(value)))
 
     def _attributes(self, root: Any, path: Path, owner: Any) -> list[str]:
-        if isinstance(
-            owner, ModuleType
-        ):  # whose other attributes may be imported when they are read
+        if isinstance(owner, ModuleType):  # whose other attributes may be imported when read
             return sorted(self.names & vars(owner).keys()) if len(path) < 3 else []
         if not isinstance(owner, nn.Module):
             if not isinstance(owner, type):

@@ -162,6 +162,7 @@ class StandIn:
         return [
             (name, id(value), value._version if isinstance(value, Tensor) else _length(value))
             for part in self.root.modules()
+            if not isinstance(part, torch.jit.ScriptModule)  # which caches its methods there
             for name, value in vars(part).items()
             if name != "training"
         ]

@@ -121,7 +121,7 @@ def held_by(module: nn.Module | None) -> tuple[list[Any], list[Any]]:
     """The containers that are a module's own, and the functions and other objects in them."""
     parts = [] if module is None else list(module.modules())
     holders: list[Any] = [vars(part) for part in parts]
-    others: list[Any] = list({type(part).forward for part in parts})
+    others: list[Any] = list({getattr(type(part), "forward", None) for part in parts})
     seen = set(map(id, holders))
     for holder in holders:  # which grows meanwhile
         if not holder:
