@@ -9,7 +9,14 @@ local text = require("tilemlp.text")
 local TARGET_EXTENSIONS = { cpu = ".c", cuda = ".cu" }
 
 -- Where the file that an `#include "..."` names is looked for, after the includer's own folder.
-local SEARCHED = { "templates/", "runtime/include/", "templates/common/", "templates/fp8/", "" }
+local SEARCHED = {
+  "templates/",
+  "runtime/include/",
+  "templates/common/",
+  "templates/fp8/",
+  "templates/adapters/",
+  "",
+}
 
 -- The headers that a joined file still includes. Every bundle has the runtime's two.
 local RUNTIME_HEADERS = { "tilemlp.h", "tilemlp_layer.h" }
@@ -199,6 +206,10 @@ return function(spec, target, sources, version, options)
   sharding.extend(spec, contents)
   if spec.compute == "fp8" then
     contents:add_runtime_header("tilemlp_fp8.h")
+  end
+  if holes.has_calls then
+    contents:add_runtime_header("tilemlp_adapters.h")
+    origins[name .. "_calls.h"] = "templates/adapters/calls.h.in"
   end
   for _, pattern in ipairs(holes.checked and {} or SELF_CHECK_FILES) do
     for _, path in ipairs(contents:matching(pattern)) do

@@ -14,6 +14,7 @@ local CONDITIONS = {
   fused = "on the fused path",
   kept = "if the tokens were kept",
   first_block = "in a tile's first block",
+  new_units = "if the tile before had other units",
 }
 
 ---@param code tilemlp.Code
@@ -89,7 +90,8 @@ local printers = { precision = operation_lines }
 function printers.model(model)
   local lines = { "Parameters" }
   for _, param in ipairs(model.params) do
-    lines[#lines + 1] = ("  %-18s[%d, %d]"):format(param.name, param.rows, param.cols)
+    local format = param.format and " in " .. param.format or ""
+    lines[#lines + 1] = ("  %-18s[%d, %d]%s"):format(param.name, param.rows, param.cols, format)
   end
   for _, tie in ipairs(model.ties) do
     lines[#lines + 1] = ("  %-18stied to %s"):format(tie.name, tie.owner)

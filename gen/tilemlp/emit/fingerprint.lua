@@ -36,6 +36,16 @@ return function(spec, model)
   local keys = { hidden = 1, intermediate = 1, dtype = 1, gated = 1, layout = 1, weight_order = 1 }
   keys.compute = spec.compute ~= "dtype" and 1 or nil
   local parts = { write_spec(spec, keys) }
+  for _, param in ipairs(model.params) do
+    if param.format or param.name:find("_[ab]$") then
+      parts[#parts + 1] = ("%s %d %d %s"):format(
+        param.name,
+        param.rows,
+        param.cols,
+        param.format or ""
+      )
+    end
+  end
   for _, role in ipairs(ROLES) do
     for _, operations in ipairs({ model.forward, model.backward }) do
       for _, operation in ipairs(operations) do

@@ -1,4 +1,5 @@
 -- What the templates' holes are filled with: a spec and its program, printed as C.
+local adapter = require("tilemlp.spec.adapter")
 local add_program = require("tilemlp.emit.program")
 local c = require("tilemlp.emit.c")
 local explain = require("tilemlp.emit.explain")
@@ -37,6 +38,16 @@ local function macro_lines(spec, program)
     { "KERNEL_BAND", chosen.band },
     { "KERNEL_WIDTH", chosen.width },
   }
+  local ranks, largest = adapter.ranks(spec), 0
+  for _, weight in ipairs(adapter.WEIGHTS) do
+    largest = math.max(largest, ranks[weight] or 0)
+    macros[#macros + 1] = { weight:upper() .. "_RANK", ranks[weight] or 0 }
+  end
+  macros[#macros + 1] = { "MAX_RANK", largest }
+  macros[#macros + 1] = { "ADAPTER", largest > 0 }
+  macros[#macros + 1] =
+    { "FP32_FACTORS", largest > 0 and (spec.adapter.dtype or spec.dtype) == "fp32" }
+  macros[#macros + 1] = { "NF4", spec.weights == "nf4" }
   local lines = {}
   for i, macro in ipairs(macros) do
     local value = macro[2]
@@ -88,12 +99,16 @@ local function add_parameter_lines(program, holes)
   end
   for _, param in ipairs(program.params) do
     local index = "[TILEMLP_" .. param.name:upper() .. "] = "
-    describe(param.name, ("[%d, %d]"):format(param.rows, param.cols))
+    local format = param.format and " in " .. param.format or ""
+    describe(param.name, ("[%d, %d]%s"):format(param.rows, param.cols, format))
     local shape = ("(tilemlp_shape){%d, %d};"):format(param.rows, param.cols)
     table.insert(holes.param_shapes, "config.shapes" .. index .. shape)
-    table.insert(holes.param_wanted, "options.grads" .. index .. holes.dtype_constant .. ";")
     table.insert(holes.param_args, "args.weights" .. index .. param.name .. ";")
-    table.insert(holes.param_args, "args.grads" .. index .. param.name .. "_grad;")
+    if param.format ~= "nf4" then
+      local dtype = "TILEMLP_" .. (param.format or program.dtype):upper()
+      table.insert(holes.param_wanted, "options.grads" .. index .. dtype .. ";")
+      table.insert(holes.param_args, "args.grads" .. index .. param.name .. "_grad;")
+    end
   end
   for _, tie in ipairs(program.ties) do
     local owner = "TILEMLP_" .. tie.owner:upper()
@@ -112,6 +127,26 @@ local function add_samples(spec, program, holes)
     holes.samples[i] = text.c_float(tonumber(("%.7g"):format(sample)) --[[@as number]]) .. ","
   end
   holes.may_overflow = spec.activation == "custom" and "1" or "0"
+end
+
+--- Which weights have adapters, and which are NF4.
+---@param spec tilemlp.Spec
+---@param program tilemlp.Program
+---@param holes table
+local function add_adapters(spec, program, holes)
+  local adapted, quantised = {}, {}
+  for _, param in ipairs(program.params) do
+    local constant = "TILEMLP_" .. param.name:upper()
+    adapted[#adapted + 1] = constant:match("^(.*)_A$")
+    quantised[#quantised + 1] = param.format == "nf4" and constant or nil
+  end
+  holes.adapter, holes.nf4 = spec.adapter ~= nil, spec.weights == "nf4"
+  holes.has_calls = holes.adapter or holes.nf4
+  holes.adapted_weights = table.concat(adapted, ", ")
+  holes.nf4_weights = table.concat(quantised, ", ")
+  local lines = holes.param_args
+  lines[#lines + 1] = holes.adapter and "args.adapter = &adapter; /* tilemlp_adapters.h */" or nil
+  lines[#lines + 1] = holes.nf4 and "args.nf4 = &nf4; /* tilemlp_adapters.h */" or nil
 end
 
 local PACKINGS = {
@@ -155,6 +190,7 @@ return function(spec, stages)
     formula = body_lines(print_code({ spec.formula }, "double"), { "gate", "up" }, { "return" }),
   }
   add_parameter_lines(program, holes)
+  add_adapters(spec, program, holes)
   add_samples(spec, program, holes)
   add_program(spec, stages, holes)
   return holes

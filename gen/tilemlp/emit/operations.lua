@@ -9,6 +9,7 @@ local CONDITIONS = {
   fused = "call->queue.fused",
   kept = "tile->kept",
   first_block = "tile->units.start == 0",
+  new_units = "tile->new_units",
 }
 
 ---@param when tilemlp.Needs|string
@@ -48,13 +49,13 @@ function operations.print_fields(list, fields, masks)
   return list
 end
 
---- Whether an operation adds to one of the caller's gradients.
+--- Whether an operation adds to one of the caller's gradients, or to a y that stays open.
 ---@param program tilemlp.Program
 ---@param operation tilemlp.Operation
 ---@return boolean
 function operations.adds_share(program, operation)
-  local result = operation.terms and program:buffer(operation.outputs[1]).result
-  return result ~= nil and result ~= "y"
+  local out = operation.terms and program:buffer(operation.outputs[1]) or {}
+  return out.result ~= nil and (out.result ~= "y" or out.open_in ~= nil)
 end
 
 ---@param program tilemlp.Program
@@ -91,8 +92,14 @@ function leading.product(program, product)
     { "right", right },
   }
   if product.bias then
-    fields[5] = { "bias", product.bias .. ".data" }
+    local bias = product.bias .. ".data"
+    fields[5] =
+      { "bias", out.open_in and CONDITIONS.first_block .. " ? " .. bias .. " : NULL" or bias }
     fields[6] = { "bias_scale", text.c_float(product.scale) }
+  end
+  for i, term in ipairs(product.thin_terms or {}) do
+    local operands = table.concat({ term[1], term[2], term.mask or "{0}" }, ", ")
+    fields[#fields + 1] = { ("thin[%d]"):format(i - 1), "{" .. operands .. "}" }
   end
   return fields
 end

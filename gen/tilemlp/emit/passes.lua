@@ -61,7 +61,7 @@ function Printer:wanted_products(products, width)
   local lines = {
     "",
     "/* One launch for those that are wanted. */",
-    ("tilemlp_product %s[%d];"):format(list, #products),
+    ("%s %s[%d];"):format(products[1].struct or "tilemlp_product", list, #products),
     ("int %s = 0;"):format(count),
   }
   for _, product in ipairs(products) do
@@ -71,7 +71,7 @@ function Printer:wanted_products(products, width)
     c.append(lines, fits and { guard .. " " .. add } or { guard .. " {", "  " .. add, "}" })
   end
   local head = "if (" .. count .. " > 0) "
-  local call = print_call("multiply", { list, count }, width - #head)
+  local call = print_call(products[1].kernel or "multiply", { list, count }, width - #head)
   call[1] = head .. call[1]
   return c.append(lines, call)
 end
@@ -87,10 +87,11 @@ function Printer:launch(node, guarded, width)
     for j, operation in ipairs(argument) do
       names[j] = operation.name
     end
-    arguments[i] = names[2] and "PRODUCTS(" .. table.concat(names, ", ") .. ")"
+    local list = names[2] and argument[1].batched and "LIST(" .. argument[1].struct .. ", "
+    arguments[i] = names[2] and (list or "PRODUCTS(") .. table.concat(names, ", ") .. ")"
       or (names[1] and "&" .. names[1] or "NULL")
   end
-  local multiplies = node.kernel == "multiply"
+  local multiplies = node.kernel == "multiply" or (node.arguments[1][1] or {}).batched
   arguments[#arguments + 1] = multiplies and ("%d"):format(#node.arguments[1]) or nil
   local lines = (guarded or not multiplies) and print_call(node.kernel, arguments, width)
     or self:wanted_products(node.arguments[1], width)

@@ -3,6 +3,7 @@ local Masks = require("tilemlp.emit.masks")
 local Program = require("tilemlp.model.program")
 local c = require("tilemlp.emit.c")
 local fingerprint = require("tilemlp.emit.fingerprint")
+local formats = require("tilemlp.model.formats")
 local print_passes = require("tilemlp.emit.passes")
 local print_tables = require("tilemlp.emit.tables")
 local text = require("tilemlp.text")
@@ -15,7 +16,9 @@ local HELPERS = {
   "in_slabs",
   "next_piece",
   "vector",
+  "share_of_y",
   "PRODUCTS",
+  "LIST",
 }
 
 ---@param spec tilemlp.Spec
@@ -69,6 +72,12 @@ local function layer_fields(spec, stages, masks)
   }
   lines[#lines + 1] = program.keep_binds_weights and ".keep_binds_weights = true," or nil
   lines[#lines + 1] = blocks_share_work(program) and ".tiles_outer = true," or nil
+  lines[#lines + 1] = program.forward_blocks and ".forward_blocks = true,"
+  for _, param in ipairs(program.params) do
+    local bits = ".weight_bits[%s] = %d,"
+    lines[#lines + 1] = param.format
+      and bits:format(Masks.result(param.name), formats.BITS[param.format])
+  end
   for _, pass in ipairs(Program.PASSES) do
     local start = program.launches[pass].start[1] and ".start = start_" .. pass .. ", " or ""
     lines[#lines + 1] = (".%s = {%s.tile = %s},"):format(pass, start, pass)
@@ -97,7 +106,8 @@ return function(spec, stages, holes)
   holes.masks, holes.indices, holes.tables = masks.definitions, tables.indices, tables.definitions
   holes.layer = c.append(layer_fields(spec, stages, masks), tables.fields)
   holes.shapes = shape_lines(stages.model)
-  holes.checks_options, holes.checks_args = spec.compute == "fp8", spec.compute == "fp8"
+  holes.checks_options, holes.checks_args = holes.fp8 or holes.nf4, holes.fp8 or holes.has_calls
+  holes.has_masks = masks.definitions[1] ~= nil
   local passes = print_passes(stages.allocate, masks)
   holes.passes = passes
 

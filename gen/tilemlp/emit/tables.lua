@@ -87,10 +87,12 @@ end
 ---@param lifetime string
 ---@return table
 local function buffer_entry(program, buffer, list, lifetime)
+  local cols = extent(program, buffer.cols, lifetime, 1, true)
+  local fixed = buffer.padded and program.axes[buffer.cols].length
   return {
     index = windows.index(list, buffer.name),
     ".rows = " .. extent(program, buffer.rows, lifetime, 1, true),
-    ".cols = " .. extent(program, buffer.cols, lifetime, 1, true),
+    ".cols = " .. (fixed and ("FIXED(%d)"):format(fixed + -fixed % ROW_ALIGNMENT) or cols),
     (".element_bytes = %d"):format(formats.bytes(program, buffer)),
   }
 end
@@ -118,12 +120,15 @@ function entries.gradients(program)
   local list = {}
   for _, buffer in ipairs(program.buffers) do
     if buffer.result and buffer.result ~= "y" then
+      local writer = assert(program:writer("backward", buffer.name))
+      local everywhere = writer.kind == "thin" and not program:spans(buffer.name, "units")
       list[#list + 1] = {
         index = windows.index("sum", buffer.name),
         ".result = " .. Masks.result(buffer.result),
         ".rows = " .. extent(program, buffer.rows, "block"),
         ".cols = " .. extent(program, buffer.cols, "block"),
-        assert(program:writer("backward", buffer.name)).kind == "sum" and ".small = true" or nil,
+        writer.kind ~= "product" and ".small = true" or nil,
+        everywhere and ".every_block = true" or nil,
       }
     end
   end

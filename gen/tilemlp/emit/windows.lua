@@ -83,7 +83,10 @@ local function define_buffer(program, pass, buffer, width)
   local name = buffer.name
   if buffer.tensor then
     local part = window(program, buffer, callers_tensor(buffer))
-    if not buffer.result or buffer.result == "y" then
+    if buffer.open_in then
+      local head = "const tilemlp_share y = share_of_y("
+      return c.list(head, { "call", "tile", part, buffer.open_in }, ");", width)
+    elseif not buffer.result or buffer.result == "y" then
       return define("tilemlp_matrix", name, part, width)
     end
     local head = "const tilemlp_share " .. name .. " = tilemlp_share_of("

@@ -8,14 +8,15 @@ local equation = require("tilemlp.model.equation")
 local needs = require("tilemlp.model.needs")
 local price = require("tilemlp.lower.work")
 
--- TILEMLP_MAX_PRODUCTS in runtime/include/tilemlp_layer.h.
-local MAX_PRODUCTS = 4
+-- TILEMLP_MAX_PRODUCTS in runtime/include/tilemlp_layer.h, and TILEMLP_MAX_BATCH in
+-- templates/bundle/kernels.h.in.
+local MAX_PRODUCTS, MAX_BATCH = 4, 6
 
 ---@class tilemlp.Launch a launch, a branch, or a part that runs on kept tokens and then on the rest
 ---@field kernel? string
 ---@field arguments? tilemlp.Operation[][] the kernel's, each a list that may be empty
 ---@field in_registers? string[] buffers that the kernel stores only to keep them
----@field when? tilemlp.Needs|"fused"|"kept"|"first_block"
+---@field when? tilemlp.Needs|"fused"|"kept"|"first_block"|"new_units"
 ---@field split? string the part's name
 ---@field body? tilemlp.Launch[]
 ---@field otherwise? tilemlp.Launch[]
@@ -161,7 +162,8 @@ end
 ---@param product tilemlp.Operation
 ---@return boolean
 local function can_join(node, product)
-  if not node or node.kernel ~= "multiply" or #node.arguments[1] == MAX_PRODUCTS then
+  local kernel, most = product.kernel or "multiply", product.batched and MAX_BATCH or MAX_PRODUCTS
+  if not node or node.kernel ~= kernel or #node.arguments[1] == most then
     return false
   end
   for _, other in ipairs(node.arguments[1]) do
@@ -205,10 +207,10 @@ local function fuse_pass(program, pass, paths)
 
   local launches = { start = {}, tile = {} }
   local last ---@type tilemlp.Launch?
-  local function add(node, place, wanted)
-    local guards = {}
+  local function add(node, place, wanted, when)
+    local guards = { when }
     if pass == "backward" then
-      guards[1] = place == "tile" and "first_block" or nil
+      guards[#guards + 1] = place == "tile" and "first_block" or nil
       guards[#guards + 1] = wanted
     end
     append_guarded(place == "call" and launches.start or launches.tile, node, guards)
@@ -219,15 +221,16 @@ local function fuse_pass(program, pass, paths)
       local body = activation_launches(program, group, paths)
       add({ split = operation.kernel, body = body }, "block", group.needs)
       price.activation(program, group)
-    elseif operation.kind == "product" and not in_group[operation] then
+    elseif (operation.kind == "product" or operation.batched) and not in_group[operation] then
       local joins = can_join(last, operation)
       if not joins then
-        add(launch("multiply", {}), operation.place)
+        add(launch(operation.kernel or "multiply", {}), operation.place)
       end
       table.insert(assert(last).arguments[1], operation)
-      price.product(program, operation, joins)
+      price.operation(program, operation, joins)
     elseif not in_group[operation] then
-      add(launch(operation.kernel, { operation }), operation.place, operation.needs)
+      add(launch(operation.kernel, { operation }), operation.place, operation.needs, operation.when)
+      price.operation(program, operation, false)
     end
   end
   return launches

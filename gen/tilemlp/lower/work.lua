@@ -14,7 +14,7 @@ local formats = require("tilemlp.model.formats")
 ---@field n tilemlp.Extent
 ---@field k? tilemlp.Extent
 ---@field element_bytes integer
----@field rows? "kept"|"recomputed" if not all
+---@field rows? "kept"|"recomputed"|"new_units" if not all
 ---@field overlaps? boolean
 
 local price = {}
@@ -60,13 +60,36 @@ local function work_of(program, products)
   }
 end
 
+-- The planner takes the fused path's traffic to be hidden, and so this much cheaper than a pass.
+local EXPOSED = 7
+
+--- A pass over a buffer.
 ---@param program tilemlp.Program
----@param product tilemlp.Operation
----@param joins boolean it is launched with the product before
-function price.product(program, product, joins)
-  local work = work_of(program, { product })
-  add(program.work.fused, work, { joins = joins })
-  add(program.work.library, work, {})
+---@param operation tilemlp.Operation
+---@param name string
+---@param joins boolean
+local function price_pass(program, operation, name, joins)
+  local buffer = program:buffer(name)
+  local work = { text = operation.outputs[1], needs = operation.needs, rows = operation.when }
+  work.m, work.n = { axis = buffer.rows, times = 1 }, { axis = buffer.cols, times = 1 }
+  work.element_bytes = formats.bytes(program, buffer)
+  add(program.work.fused, work, { joins = joins, element_bytes = EXPOSED * work.element_bytes })
+  add(program.work.library, work, { joins = joins })
+end
+
+---@param program tilemlp.Program
+---@param operation tilemlp.Operation
+---@param joins boolean it is launched with the one before
+function price.operation(program, operation, joins)
+  if operation.kind == "product" then
+    local work = work_of(program, { operation })
+    add(program.work.fused, work, { joins = joins })
+    add(program.work.library, work, {})
+  elseif operation.kind == "thin" then
+    price_pass(program, operation, operation.inputs[1], joins)
+  elseif operation.when then
+    price_pass(program, operation, operation.outputs[1], joins)
+  end
 end
 
 --- Backward is priced as if the derivative were always wanted: it nearly always is.

@@ -1,5 +1,6 @@
 -- The first stage: what a spec computes, whatever the target and the arithmetic.
 local Program = require("tilemlp.model.program")
+local add_adapters = require("tilemlp.model.adapters")
 local epilogue = require("tilemlp.expression.epilogue")
 local needs = require("tilemlp.model.needs")
 local state_dense = require("tilemlp.model.dense")
@@ -18,10 +19,22 @@ local function list_params(program, units)
     end
     if buffer.tensor == "weights" and not seen[buffer.param] then
       seen[buffer.param] = true
-      local param = { name = buffer.param, lengths = {} }
+      local param = { name = buffer.param, lengths = {}, format = buffer.format }
       param.rows, param.lengths[1] = length(buffer.rows)
       param.cols, param.lengths[2] = length(buffer.cols)
       table.insert(program.params, param)
+    end
+  end
+end
+
+--- Weights in a format of their own have no gradients. Biases keep theirs.
+---@param program tilemlp.Program
+---@param format string
+local function freeze_weights(program, format)
+  for _, name in ipairs({ "gate_weight", "up_weight", "gate_up_weight", "down_weight" }) do
+    if program:find(name) then
+      program:buffer(name).format = format
+      program:remove("backward", name .. "_grad")
     end
   end
 end
@@ -32,6 +45,12 @@ return function(spec)
   local program = Program.new(spec)
   program.epilogue = epilogue(spec.formula, spec.output_scale, spec.ties.gate ~= nil)
   state_dense(program, spec)
+  if spec.weights ~= "dtype" then
+    freeze_weights(program, spec.weights)
+  end
+  if spec.adapter then
+    add_adapters(program, spec)
+  end
 
   list_params(program, spec.intermediate)
   for _, pass in ipairs(Program.PASSES) do

@@ -23,6 +23,9 @@ return function(program, operation)
       terms[i] = scale .. "column sums of " .. term[1]
     end
   end
+  for _, term in ipairs(operation.thin_terms or {}) do
+    terms[#terms + 1] = (term.mask and "dropout(%s * %s)" or "%s * %s"):format(term[1], term[2])
+  end
   terms[#terms + 1] = operation.bias and scale .. operation.bias
   return out.name .. " = " .. table.concat(terms, " + ")
 end

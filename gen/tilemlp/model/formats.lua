@@ -1,7 +1,7 @@
 -- The formats of a buffer's elements.
 local formats = {}
 
-local BYTES = { fp32 = 4, fp16 = 2, bf16 = 2, e4m3 = 1 }
+formats.BITS = { fp32 = 32, fp16 = 16, bf16 = 16, e4m3 = 8, nf4 = 4 }
 
 ---@param program tilemlp.Program
 ---@param buffer tilemlp.Buffer
@@ -14,7 +14,7 @@ end
 ---@param buffer tilemlp.Buffer
 ---@return integer
 function formats.bytes(program, buffer)
-  return BYTES[formats.of(program, buffer)]
+  return math.floor(formats.BITS[formats.of(program, buffer)] / 8)
 end
 
 return formats

@@ -15,10 +15,12 @@
 ---@field packing? "first_half"|"second_half"|"even_rows"|"odd_rows" in a tensor that holds two
 ---@field result? string the result that it is, or is a part of
 ---@field lifetime? "call"|"tile"|"block" how much of it the workspace holds at a time
----@field format? "fp32"|"bf16"|"e4m3" if not the weights' type
+---@field format? "fp32"|"bf16"|"e4m3"|"nf4" if not the weights' type
 ---@field kept? boolean forward may save it for backward
 ---@field slab? integer it is stored in slabs of so many rows, not row by row
 ---@field within? string it is another view of this buffer
+---@field padded? boolean its rows fill whole chunks even where their length is fixed
+---@field open_in? string of y: the buffer in which it is summed over blocks
 ---@field always? boolean it has its place whatever a call computes
 
 ---@class tilemlp.Optional an operand that some calls go without
@@ -30,7 +32,7 @@
 ---@alias tilemlp.Fields { [1]: string, [2]: tilemlp.Operand }[]
 
 ---@class tilemlp.Operation
----@field kind "product"|"map"|"sum"|"cast"|"scale"
+---@field kind "product"|"thin"|"map"|"sum"|"cast"|"scale"
 ---@field name string
 ---@field inputs string[] buffers
 ---@field outputs string[]
@@ -40,6 +42,9 @@
 ---@field recomputes? boolean it skips the tokens whose result was kept
 ---@field recompute_inputs? string[] buffers that it uses only after such an operation
 ---@field terms? string[][] of a product: pairs of factors. Of a sum: the one buffer.
+---@field thin_terms? { [1]: string, [2]: string, mask?: string }[] more of them, only a rank deep
+---@field batched? boolean its kernel takes a list, as that of products does
+---@field when? "new_units" it runs only then
 ---@field bias? string added to a product
 ---@field scale? number on that bias, or on a sum
 ---@field kernel? string its entry in <name>_kernels.h, unless it is a product
@@ -56,6 +61,7 @@
 ---@field name string
 ---@field rows integer
 ---@field cols integer
+---@field format? string if not the weights' type
 ---@field lengths string[] the same as C, for a slice of so many `units`
 
 ---@class tilemlp.Program
@@ -74,6 +80,7 @@
 ---@field keep_needs tilemlp.Needs the results for which keeping saves work
 ---@field keep_binds_weights? boolean what was kept is right only beside the very same weights
 ---@field fused_only? boolean its arithmetic has no library path
+---@field forward_blocks? boolean forward may have more than one block
 ---@field launches? table<string, tilemlp.Launches> by pass, from lower/fuse.lua
 ---@field work? { fused?: tilemlp.Work[], library?: tilemlp.Work[] } by path, likewise
 ---@field storage? tilemlp.Storage[] from lower/allocate.lua
@@ -207,6 +214,32 @@ function Program:append(pass, operation)
   operation.place = operation.place or "tile"
   table.insert(self[pass], operation)
   return operation
+end
+
+--- Like `append`, but puts the operation just before another.
+---@param pass string
+---@param operation table
+---@param before tilemlp.Operation
+function Program:insert(pass, operation, before)
+  local operations, index = self[pass], 1
+  while assert(operations[index]) ~= before do
+    index = index + 1
+  end
+  self:append(pass, operation)
+  table.insert(operations, index, (table.remove(operations)))
+end
+
+--- Removes a buffer that nothing reads, and the operation that writes it.
+---@param pass string
+---@param name string
+function Program:remove(pass, name)
+  for list, doomed in pairs({ [pass] = self:writer(pass, name), buffers = self:buffer(name) }) do
+    for i = #self[list], 1, -1 do
+      if self[list][i] == doomed then
+        table.remove(self[list], i)
+      end
+    end
+  end
 end
 
 --- out += a * b. As in einsum, the axes say what is transposed and summed, so the factors may come

@@ -3,6 +3,7 @@
 -- A spec is a stored format. Keys and values may be added, but within one `format` none is removed
 -- and no default or meaning changes.
 local activations = require("tilemlp.expression.activations")
+local adapter = require("tilemlp.spec.adapter")
 local compute = require("tilemlp.spec.compute")
 local kernel = require("tilemlp.kernel")
 local sharding = require("tilemlp.sharding")
@@ -29,6 +30,8 @@ local values = require("tilemlp.spec.values")
 ---@field sharding string
 ---@field compute "dtype"|"fp8"
 ---@field gather "dtype"|"fp8"|"mxfp8"
+---@field adapter? tilemlp.Adapter
+---@field weights "dtype"|"nf4"
 ---@field formula tilemlp.Node the whole activation as written; derived, not a key
 
 ---@class tilemlp.Key
@@ -267,6 +270,23 @@ schema.keys = {
   { name = "sharding", read = sharding.read, default = "none" },
   { name = "compute", read = compute.read, default = "dtype" },
   { name = "gather", read = sharding.read_gather, default = "dtype" },
+  {
+    name = "adapter",
+    read = adapter.read,
+    mistaken = { "lora", "adapters" },
+    fields = {
+      {
+        name = "rank",
+        read = adapter.read_rank,
+        required = "a whole number from 1 to 256",
+        fields = adapter.rank_fields,
+        mistaken = { "r" },
+      },
+      { name = "on", read = adapter.read_on, mistaken = { "target_modules" } },
+      { name = "dtype", read = schema.read_dtype },
+    },
+  },
+  { name = "weights", read = adapter.read_weights, default = "dtype" },
 }
 
 --- Rules between keys. Each reports through `fail(key, message)`, and must allow for a key that
@@ -285,6 +305,7 @@ schema.rules = {
       fail("ties", 'a tie needs layout = "separate", not "' .. spec.layout .. '"')
     end
   end,
+  adapter.rule,
   compute.rule,
   sharding.rule,
 }

@@ -26,7 +26,10 @@ local function write_value(value, key)
     return text.describe(value)
   end
   local fields = {}
-  for _, field in ipairs(key.fields) do
+  for i, item in ipairs(value) do
+    fields[i] = text.describe(item)
+  end
+  for _, field in ipairs(key.fields or {}) do
     if value[field.name] ~= nil then
       fields[#fields + 1] = field.name .. " = " .. write_value(value[field.name], field)
     end

@@ -1,0 +1,144 @@
+/* Adapters: the factors' copies, the thin products, and the thin terms of other products. */
+#ifndef TILEMLP_CPU_ADAPTERS_H
+#define TILEMLP_CPU_ADAPTERS_H
+
+#include "cpu/panels.h"
+
+#include "adapters/mask.h"
+
+TILEMLP_INLINE void copy_factor_row(const tilemlp_factor_copy *copy, int64_t row) {
+  const tilemlp_matrix *from = &copy->from;
+  const int64_t first = from->transposed ? row : row * from->stride;
+  const int64_t step = from->transposed ? from->stride : 1;
+  element *to = element_at(&copy->to, row, 0);
+  for (int64_t i = 0; i < from->cols; i++) {
+#if LAYER_FP32_FACTORS
+    to[i] = narrow(((const float *)from->data)[first + (i * step)]);
+#else
+    to[i] = ((const element *)from->data)[first + (i * step)];
+#endif
+  }
+}
+SIMD_TASK(copy_factor_rows, copy_factor_row)
+
+static const char *copy_factors(const tilemlp_queue *queue, const tilemlp_factor_copy *copies,
+                                int count) {
+  for (const tilemlp_factor_copy *copy = copies; copy < copies + count; copy++) {
+    pool_run(queue->state, copy_factor_rows, copy, copy->to.rows, copy->to.cols);
+  }
+  return NULL;
+}
+
+/* The mask of the part that starts at element (row, col). */
+static tilemlp_mask mask_from(tilemlp_mask mask, int64_t row, int64_t col) {
+  mask.token += (uint64_t)row;
+  mask.col += (uint32_t)col;
+  return mask;
+}
+
+/* to = scale * from, without what the mask drops; or to += that. Both are fp32. */
+typedef struct dropout_job {
+  tilemlp_matrix from, to;
+  tilemlp_mask mask;
+  float scale;
+  bool add;
+} dropout_job;
+
+TILEMLP_INLINE void dropout_row(const dropout_job *shared, int64_t row) {
+  const dropout_job job = *shared;
+  const uint64_t key = mask_key(&job.mask, row);
+  const float *from = float_at(&job.from, row, 0);
+  float *to = float_at(&job.to, row, 0);
+#pragma omp simd
+  for (int64_t i = 0; i < job.to.cols; i++) {
+    to[i] = (job.add ? to[i] : 0.0F) + (mask_drops(&job.mask, key, i) ? 0.0F : job.scale * from[i]);
+  }
+}
+SIMD_TASK(dropout_rows, dropout_row)
+
+static void scale_and_drop(thread_pool *pool, tilemlp_matrix floats, float scale,
+                           tilemlp_mask mask) {
+  if (scale == 1 && !mask.threshold) return;
+  const dropout_job job = {floats, floats, mask, scale, false};
+  pool_run(pool, dropout_rows, &job, floats.rows, floats.cols);
+}
+
+static tilemlp_matrix floats_in(void *space, int64_t rows, int64_t cols) {
+  return (tilemlp_matrix){space, rows, cols, cols, false};
+}
+
+/* `total` is the panel that starts at element (row, col), and the staging after it is free. A
+ * masked term is summed by itself, in panels that fit there. */
+static void add_thin_term(const tilemlp_queue *queue, const tilemlp_thin_term *term,
+                          const tilemlp_matrix *total, int64_t row, int64_t col) {
+  float *space = float_at(total, total->rows, 0);
+  const int64_t room =
+      (queue->staging_bytes / (int64_t)sizeof(float)) - (total->rows * total->cols);
+  const int64_t rank = term->low.cols;
+  int64_t side = total->rows > total->cols ? total->rows : total->cols;
+  while (side * (side + (2 * rank)) > room) side = (side + 1) / 2;
+
+  for (int64_t j = 0; j < total->cols; j += side) {
+    const int64_t cols = least(side, total->cols - j);
+    const tilemlp_matrix factor =
+        as_floats(queue->state, window(&term->factor, 0, col + j, rank, cols), space);
+    for (int64_t i = 0; i < total->rows; i += side) {
+      const int64_t rows = least(side, total->rows - i);
+      const tilemlp_matrix low = as_floats(queue->state, window(&term->low, row + i, 0, rows, rank),
+                                           float_at(&factor, rank, 0));
+      const dropout_job job = {.from = floats_in(float_at(&low, rows, 0), rows, cols),
+                               .to = {float_at(total, i, j), rows, cols, total->stride, false},
+                               .mask = mask_from(term->mask, row + i, col + j),
+                               .scale = 1,
+                               .add = true};
+      const bool masked = term->mask.threshold;
+      sgemm(&low, &factor, masked ? &job.from : &job.to, !masked);
+      if (masked) pool_run(queue->state, dropout_rows, &job, rows, cols);
+    }
+  }
+}
+
+/* The panel of a thin product's result that starts at element (row, col). */
+static void multiply_thin_panel(const tilemlp_queue *queue, const tilemlp_thin_product *product,
+                                panel_shape shape, int64_t row, int64_t col) {
+  const bool is_low = product->form == TILEMLP_LOW;
+  const bool of_a = product->form == TILEMLP_A_GRAD;
+  const tilemlp_matrix first = of_a ? product->thin : product->wide;
+  const tilemlp_matrix second = of_a ? product->wide : product->thin;
+  const tilemlp_matrix lefts = is_low ? first : tilemlp_transposed(first);
+  const tilemlp_matrix rights = is_low ? tilemlp_transposed(second) : second;
+
+  const tilemlp_sum *sum = &product->sum;
+  const tilemlp_matrix total = floats_in(queue->staging, least(shape.rows, sum->out.rows - row),
+                                         least(shape.cols, sum->out.cols - col));
+  float *left_space = float_at(&total, total.rows, 0);
+  float *right_space = left_space + (total.rows * shape.depth);
+  const int64_t depth = even_part(lefts.cols, shape.depth);
+  for (int64_t done = 0; done < lefts.cols; done += depth) {
+    const tilemlp_matrix left =
+        as_floats(queue->state, window(&lefts, row, done, total.rows, depth), left_space);
+    const tilemlp_matrix right =
+        as_floats(queue->state, window(&rights, done, col, depth, total.cols), right_space);
+    if (is_low) scale_and_drop(queue->state, left, 1, mask_from(product->mask, row, done));
+    if (of_a) scale_and_drop(queue->state, right, 1, mask_from(product->mask, done, col));
+    sgemm(&left, &right, &total, done > 0);
+  }
+  if (is_low) scale_and_drop(queue->state, total, product->scale, (tilemlp_mask){0});
+  merge(queue->state, &(merge_job){.sum = sum, .row = row, .col = col, .in = total});
+}
+
+static const char *multiply_thin(const tilemlp_queue *queue, const tilemlp_thin_product *products,
+                                 int count) {
+  for (int i = 0; i < count; i++) {
+    const tilemlp_matrix *out = &products[i].sum.out;
+    const panel_shape shape = choose_panel(queue, out);
+    for (int64_t row = 0; row < out->rows; row += shape.rows) {
+      for (int64_t col = 0; col < out->cols; col += shape.cols) {
+        multiply_thin_panel(queue, &products[i], shape, row, col);
+      }
+    }
+  }
+  return NULL;
+}
+
+#endif
