@@ -35,6 +35,7 @@ describe("a spec of format 1", function()
       sharding = "none",
       compute = "dtype",
       gather = "dtype",
+      weights = "dtype",
     }, spec)
   end)
 
