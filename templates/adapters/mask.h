@@ -9,6 +9,13 @@
 #include "bundle/kernels.h"
 #include "tilemlp_carry.h"
 
+/* The mask of the part that starts at element (row, col). It runs on the host. */
+static inline tilemlp_mask mask_from(tilemlp_mask mask, int64_t row, int64_t col) {
+  mask.token += (uint64_t)row;
+  mask.col += (uint32_t)col;
+  return mask;
+}
+
 /* One step of SplitMix64. */
 TILEMLP_INLINE uint64_t mask_mix(uint64_t bits) {
   bits += 0x9e3779b97f4a7c15U;

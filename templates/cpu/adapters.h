@@ -29,13 +29,6 @@ static const char *copy_factors(const tilemlp_queue *queue, const tilemlp_factor
   return NULL;
 }
 
-/* The mask of the part that starts at element (row, col). */
-static tilemlp_mask mask_from(tilemlp_mask mask, int64_t row, int64_t col) {
-  mask.token += (uint64_t)row;
-  mask.col += (uint32_t)col;
-  return mask;
-}
-
 /* to = scale * from, without what the mask drops; or to += that. Both are fp32. */
 typedef struct dropout_job {
   tilemlp_matrix from, to;

@@ -12,6 +12,12 @@
 #if LAYER_CAN_FUSE
 #include "cuda/sm90/open.cuh"
 #endif
+#if LAYER_ADAPTER
+#include "cuda/adapters/factors.cuh"
+#endif
+#if LAYER_NF4
+#include "cuda/adapters/nf4.cuh"
+#endif
 
 #include <new>
 
@@ -34,6 +40,9 @@ inline void describe_machines(const State &state, tilemlp_device *device) {
   library.item_rows = 128;
   library.item_cols = 256;
   library.min_staging = 32 << 10; /* the least for cuBLAS's workspace, and as much for a panel */
+#if LAYER_ADAPTER
+  library.min_staging *= 2; /* a thin product takes four such parts */
+#endif
   library.max_staging = 128 << 20;
 
   /* The fused kernels hide their traffic, so a byte costs only the power that it draws. */
@@ -64,11 +73,19 @@ inline const char *fill_state(State &state, const tilemlp_config *config, tileml
 #if LAYER_BIAS
   TRY(load(sum_columns_kernel));
 #endif
+#if LAYER_ADAPTER
+  TRY(load(copy_factors_kernel));
+#endif
+#if LAYER_NF4
+  TRY(load_nf4_kernels());
+#endif
 #if !LAYER_FP8
   TRY(open_library(state, config->intermediate, major));
 #endif
   device->state = &state;
-#if LAYER_CAN_FUSE
+#if LAYER_CAN_FUSE && LAYER_ADAPTER
+  device->why_not_fused = "the fused kernels take no adapters";
+#elif LAYER_CAN_FUSE
   device->why_not_fused = open_fused(state, config->intermediate, major);
 #elif LAYER_FP32
   device->why_not_fused = "the spec is fp32";
@@ -123,6 +140,13 @@ inline const char *multiply(const tilemlp_queue *queue, const tilemlp_product *p
 #endif
 }
 
+#if LAYER_ADAPTER
+inline const char *multiply_thin(const tilemlp_queue *queue, const tilemlp_thin_product *products,
+                                 int count) {
+  return multiply_thin_by_library(queue, products, count);
+}
+
+#endif
 constexpr tilemlp_kernels list_kernels() noexcept {
   tilemlp_kernels kernels{};
   kernels.target = {"cuda", open_device, close_device, begin, round_into};
@@ -144,6 +168,13 @@ constexpr tilemlp_kernels list_kernels() noexcept {
 #else
   kernels.activate = activate_pointwise<false>;
   kernels.activate_grad = activate_pointwise<true>;
+#endif
+#if LAYER_ADAPTER
+  kernels.copy_factors = copy_factors;
+  kernels.multiply_thin = multiply_thin;
+#endif
+#if LAYER_NF4
+  kernels.widen_nf4 = widen_nf4;
 #endif
   return kernels;
 }

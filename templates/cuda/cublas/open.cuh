@@ -3,6 +3,9 @@
 
 #include "cuda/cublas/activate.cuh"
 #include "cuda/cublas/products.cuh"
+#if LAYER_ADAPTER
+#include "cuda/cublas/thin_products.cuh"
+#endif
 
 namespace {
 
@@ -57,6 +60,10 @@ inline void load_cublas_kernels(const State &state, int64_t units) {
 inline const char *open_library(State &state, int64_t units, int major) {
   TRY(load(activate_kernel<false>));
   TRY(load(activate_kernel<true>));
+#if LAYER_ADAPTER
+  TRY(load(thin_term_kernel));
+  TRY(load(dropout_kernel));
+#endif
   TRY(cublasCreate(&state.cublas));
   TRY(cublasSetMathMode(state.cublas, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
   if (state.shares_card) TRY(cublasSetSmCountTarget(state.cublas, state.multiprocessors));

@@ -37,8 +37,7 @@ inline tilemlp_matrix part_of(tilemlp_matrix m, int64_t row, int64_t rows, int64
 
 /* out (+)= left * right. cuBLAS is column-major, so it computes the transpose. */
 inline const char *gemm(const State &state, const tilemlp_matrix &left, const tilemlp_matrix &right,
-                        const tilemlp_matrix &out, bool fp32, bool add) {
-  const float alpha = 1;
+                        const tilemlp_matrix &out, bool fp32, bool add, float alpha = 1) {
   const float beta = add ? 1 : 0;
   return why_failed(cublasGemmEx_64(state.cublas, right.transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
                                     left.transposed ? CUBLAS_OP_T : CUBLAS_OP_N, out.cols, out.rows,
@@ -48,10 +47,21 @@ inline const char *gemm(const State &state, const tilemlp_matrix &left, const ti
                                     state.compute_type, CUBLAS_GEMM_DEFAULT));
 }
 
+#if LAYER_ADAPTER
+/* sum (+)= the part of a term that starts at (row, col). */
+inline const char *add_thin_term(const tilemlp_queue *queue, const tilemlp_thin_term &whole,
+                                 int64_t row, int64_t col, const tilemlp_sum &sum);
+
+#endif
 /* out (+)= the part of a product that starts at (row, col). */
 inline const char *add_terms(const tilemlp_queue *queue, const tilemlp_product &product,
                              int64_t row, int64_t col, const tilemlp_matrix &out, bool fp32,
                              bool add) {
+#if LAYER_ADAPTER
+  for (int i = 0; i < TILEMLP_MAX_TERMS && product.thin[i].low.data; i++, add = true) {
+    TRY(add_thin_term(queue, product.thin[i], row, col, {out, fp32, add, false, false, {}, 0}));
+  }
+#endif
   for (int i = 0; i < product.terms; i++) {
     for (int64_t done = 0, depth = 0; done < product.left[i].cols; done += depth, add = true) {
       depth = safe_depth(product.left[i].cols - done);
