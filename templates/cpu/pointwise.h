@@ -69,6 +69,10 @@ TILEMLP_INLINE void activate_row(const tilemlp_pointwise *job, int64_t row) {
 SIMD_TASK(activate_rows, activate_row)
 
 TILEMLP_INLINE void activate_grad_row(const tilemlp_pointwise *job, int64_t row) {
+#if LAYER_EXPERTS
+  const float weight = job->row_weights[row];
+  double dot = 0;
+#endif
   for (int64_t unit = 0; unit < job->units; unit += STRIP) {
     const int64_t count = least(STRIP, job->units - unit);
     pre_strip pre;
@@ -81,9 +85,21 @@ TILEMLP_INLINE void activate_grad_row(const tilemlp_pointwise *job, int64_t row)
       activation_grad(gate_of(&pre, i), pre.up[i], widen(value_grad[i]), &value[i],
                       &pre_grad.gate[i], &pre_grad.up[i]);
     }
+#if LAYER_EXPERTS
+    for (int64_t i = 0; job->dots.data && i < count; i++) dot += value[i] * widen(value_grad[i]);
+#pragma omp simd
+    for (int64_t i = 0; i < count; i++) {
+      value[i] *= weight;
+      pre_grad.gate[i] *= weight;
+      pre_grad.up[i] *= weight;
+    }
+#endif
     store_if_wanted(&job->value, row, unit, value, count);
     store_pre(job->pre_grad, row, unit, &pre_grad, count);
   }
+#if LAYER_EXPERTS
+  if (job->dots.data) *float_at(&job->dots, row, 0) = (float)dot;
+#endif
 }
 SIMD_TASK(activate_grad_rows, activate_grad_row)
 

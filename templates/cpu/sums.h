@@ -84,7 +84,7 @@ static const char *round_into(const tilemlp_queue *queue, const tilemlp_sum *sum
   merge(queue->state, &job);
   return NULL;
 }
-#if LAYER_BIAS
+#if LAYER_BIAS && !LAYER_EXPERTS
 
 /* One thread adds up a strip from top to bottom, in double so that a tall tile loses nothing. */
 TILEMLP_INLINE void sum_column_strip(const tilemlp_column_sum *job, int64_t strip) {

@@ -7,6 +7,7 @@
 #include "support/compare.h"
 #include "support/numbers.h"
 #include "support/report.h"
+#include "support/routing.h"
 #include "support/suites.h"
 #include "support/trial.h"
 
@@ -17,10 +18,28 @@
 
 enum { SKETCHES = 4, SKETCH_SEED = 99 };
 
+/* The slots' results, and the gradient of the routing weights. */
+enum { ROUTING = SLOTS, RESULTS };
+
+typedef struct result {
+  const char *name;
+  const double *values;
+  int64_t count; /* 0 where the layer has no such result */
+} result;
+
+static result result_of(const problem *p, int slot) {
+  if (slot != ROUTING) return (result){result_name(slot), p->expected[slot], slot_count(p, slot)};
+  return (result){"routing_grad", p->routing.grad, p->layer->experts ? loop_rows(p) : 0};
+}
+
+static double error_of(const trial *t, int slot) {
+  return slot == ROUTING ? t->routing.error : t->errors[slot];
+}
+
 typedef struct fixture {
   problem problem;
-  double torch_error[SLOTS];
-  double sketch[SLOTS][SKETCHES];
+  double torch_error[RESULTS];
+  double sketch[RESULTS][SKETCHES];
 } fixture;
 
 static FILE *open_fixture(const char *extension) {
@@ -62,10 +81,10 @@ static int load_fixture(void **state) {
   f->problem = problem_draw(find_variant(bundle_name()), (int64_t)tokens, 0, (uint64_t)seed);
   if (seed == 0) read_inputs(&f->problem);
   problem_solve(&f->problem);
-  for (int slot = 0; slot < SLOTS; ++slot) {
-    if (!has_slot(&f->problem, slot)) continue;
+  for (int slot = 0; slot < RESULTS; ++slot) {
+    if (result_of(&f->problem, slot).count == 0) continue;
     double numbers[1 + SKETCHES];
-    read_line(file, result_name(slot), numbers, 1 + SKETCHES);
+    read_line(file, result_of(&f->problem, slot).name, numbers, 1 + SKETCHES);
     f->torch_error[slot] = numbers[0];
     memcpy(f->sketch[slot], numbers + 1, sizeof f->sketch[slot]);
   }
@@ -83,9 +102,9 @@ static int free_fixture(void **state) {
 
 static void the_reference_is_pytorchs_float64_autograd(void **state) {
   const fixture *f = *state;
-  for (int slot = 0; slot < SLOTS; ++slot) {
-    const double *values = f->problem.expected[slot];
-    const int64_t count = slot_count(&f->problem, slot);
+  for (int slot = 0; slot < RESULTS; ++slot) {
+    const double *values = result_of(&f->problem, slot).values;
+    const int64_t count = result_of(&f->problem, slot).count;
     const double norm = root_mean_square(values, count) * sqrt((double)count);
     for (int k = 0; k < SKETCHES; ++k) {
       double sum = 0;
@@ -93,8 +112,8 @@ static void the_reference_is_pytorchs_float64_autograd(void **state) {
         sum += values[i] * (double)(2 * (int)((random_bits(SKETCH_SEED, i) >> k) & 1) - 1);
       }
       if (fabs(sum - f->sketch[slot][k]) <= 1e-10 * norm) continue;
-      complain("%s: sum %d is %.12g, but PyTorch's is %.12g", result_name(slot), k, sum,
-               f->sketch[slot][k]);
+      complain("%s: sum %d is %.12g, but PyTorch's is %.12g", result_of(&f->problem, slot).name, k,
+               sum, f->sketch[slot][k]);
     }
   }
 }
@@ -103,22 +122,23 @@ static void print_errors(const fixture *f, const trial *t) {
   printf("note: %-7s %2d x %d tiles, error (over PyTorch's):",
          t->info.path == TILEMLP_PATH_FUSED ? "fused" : "library", (int)t->info.tiles,
          (int)t->info.blocks);
-  for (int slot = SLOTS - 1; slot >= 0; --slot) {
-    if (!has_slot(&f->problem, slot)) continue;
-    const double error = t->errors[slot];
-    printf(" %s %.2e (%.2f)", result_name(slot), error, error / f->torch_error[slot]);
+  for (int slot = RESULTS - 1; slot >= 0; --slot) {
+    if (result_of(&f->problem, slot).count == 0) continue;
+    const double error = error_of(t, slot);
+    printf(" %s %.2e (%.2f)", result_of(&f->problem, slot).name, error,
+           error / f->torch_error[slot]);
   }
   putchar('\n');
 }
 
 static void expect_golden(const fixture *f, const trial *t) {
   const bool fp32 = f->problem.layer->dtype == TILEMLP_FP32;
-  for (int slot = 0; slot < SLOTS; ++slot) {
-    if (!has_slot(&f->problem, slot)) continue;
-    const double error = t->errors[slot], theirs = f->torch_error[slot];
+  for (int slot = 0; slot < RESULTS; ++slot) {
+    if (result_of(&f->problem, slot).count == 0) continue;
+    const double error = error_of(t, slot), theirs = f->torch_error[slot];
     if (error <= (fp32 ? 1e-5 : 1.1 * theirs)) continue;
-    complain("%s: error %.3g, which is %.3f times PyTorch's", result_name(slot), error,
-             error / theirs);
+    complain("%s: error %.3g, which is %.3f times PyTorch's", result_of(&f->problem, slot).name,
+             error, error / theirs);
   }
 }
 

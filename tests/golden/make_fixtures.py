@@ -45,6 +45,7 @@ def smooth(gate, up):
 CUSTOM = {
     "clamped_bf16": clamped,
     "clamped_fp8": clamped,
+    "experts_clamped_bf16": clamped,
     "odd_fp32": smooth,
     "tied_down_fp16": smooth,
 }
@@ -54,6 +55,7 @@ def read_spec(path):
     defaults = {"gated": True, "bias": False, "dtype": "bf16", "layout": "separate"}
     spec = defaults | dict(lupa.LuaRuntime().execute(path.read_text()))
     spec["ties"] = dict(spec.get("ties", {}))
+    spec["experts"] = dict(spec.get("experts", {}))
     spec["in_out"] = spec.get("weight_order") == "in_out"
     return spec
 
@@ -65,6 +67,10 @@ def random_bits(seed, count):
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return z ^ (z >> np.uint64(31))
+
+
+def random_values(seed, count):
+    return ((random_bits(seed, count) >> np.uint64(40)) * 2.0**-23 - 1) * math.sqrt(3)
 
 
 def draw_inputs(spec):
@@ -84,10 +90,21 @@ def draw_inputs(spec):
 
     inputs = {}
     for name, (shape, scale) in shapes_and_scales.items():
-        bits = random_bits(SEED * len(INPUTS) + INPUTS.index(name), math.prod(shape))
-        values = ((bits >> np.uint64(40)) * 2.0**-23 - 1) * math.sqrt(3) * scale
+        if spec["experts"] and name in PARAMS:
+            shape = (spec["experts"]["count"], *shape)
+        values = random_values(SEED * len(INPUTS) + INPUTS.index(name), math.prod(shape)) * scale
         inputs[name] = torch.from_numpy(values).float().to(DTYPES[spec["dtype"]]).reshape(shape)
     return inputs
+
+
+def draw_routing(spec):
+    """The uneven kind of tests/support/routing.c, with -1 for every index out of range."""
+    count, top_k = spec["experts"]["count"], spec["experts"]["top_k"]
+    bits = random_bits(SEED + 5000, TOKENS * top_k)
+    one, other = ((bits >> np.uint64(n)).astype(np.int64) % 65536 % count for n in (16, 48))
+    indices = np.where(bits % np.uint64(16) == 0, -1, np.minimum(one, other))
+    weights = (1 + random_values(SEED + 6000, TOKENS * top_k) / 2) / top_k
+    return torch.from_numpy(indices).view(-1, top_k), torch.tensor(weights).float().view(-1, top_k)
 
 
 def linear(spec, tensors, name, x):
@@ -120,6 +137,25 @@ def layer(spec, tensors):
     return linear(spec, tensors, "down", value) * spec.get("output_scale", 1)
 
 
+def experts_inputs(spec, tensors, indices):
+    """For each expert: its choices, and the tensors of a dense layer on their tokens."""
+    params = {name: tensors[name].unbind() for name in PARAMS if name in tensors}
+    rows = {name: tensors[name].repeat_interleave(indices.shape[1], 0) for name in ("x", "dy")}
+    for expert in range(spec["experts"]["count"]):
+        choices = (indices.flatten() == expert).nonzero()[:, 0]
+        own = {name: parts[expert] for name, parts in params.items()}
+        yield choices, own | {name: tensor[choices] for name, tensor in rows.items()}
+
+
+def routed_layer(spec, tensors, indices):
+    """As accurate as PyTorch gets: a token's rows are weighted and added up in fp32."""
+    parts = [(at, layer(spec, own)) for at, own in experts_inputs(spec, tensors, indices)]
+    choices, answers = (torch.cat(pieces) for pieces in zip(*parts, strict=True))
+    rows = answers.new_zeros(indices.numel(), spec["hidden"]).index_copy(0, choices, answers)
+    weighted = rows.view(*indices.shape, -1) * tensors["routing"][..., None]
+    return weighted.sum(dim=1).to(rows.dtype)
+
+
 def leave_out_kinks(spec, inputs):
     """Zeroes dy in the rows that near_kink() of tests/support/variant.c picks."""
     gate, up = project(spec, {name: tensor.double() for name, tensor in inputs.items()})
@@ -133,10 +169,13 @@ def leave_out_kinks(spec, inputs):
 
 def autograd(forward, inputs, dtype):
     leaves = {name: tensor.to(dtype).clone().requires_grad_() for name, tensor in inputs.items()}
+    if "routing" in inputs and dtype != torch.float64:
+        leaves["routing"] = inputs["routing"].clone().requires_grad_()
     y = forward(leaves)
     y.backward(leaves["dy"].detach())
     grads = {name: leaves[name].grad for name in PARAMS if name in leaves}
-    return grads | {"dx": leaves["x"].grad, "y": y.detach()}
+    routing = {"routing_grad": leaves["routing"].grad} if "routing" in leaves else {}
+    return grads | {"dx": leaves["x"].grad, "y": y.detach()} | routing
 
 
 def sketches(tensor):
@@ -159,11 +198,19 @@ def write_fixture(path, forward, inputs, seed):
 
 def make_fixture(spec):
     inputs = draw_inputs(spec)
-    leave_out_kinks(spec, inputs)
     path = HERE / "fixtures" / f"{spec['name']}.txt"
-    write_fixture(path, lambda tensors: layer(spec, tensors), inputs, SEED)
+    if not spec["experts"]:
+        leave_out_kinks(spec, inputs)
+        write_fixture(path, lambda tensors: layer(spec, tensors), inputs, SEED)
+        return
+    indices, inputs["routing"] = draw_routing(spec)
+    for choices, own in experts_inputs(spec, inputs, indices):
+        leave_out_kinks(spec, own)
+        inputs["dy"][choices[~own["dy"].any(dim=1)] // indices.shape[1]] = 0
+    write_fixture(path, lambda tensors: routed_layer(spec, tensors, indices), inputs, SEED)
 
 
 if __name__ == "__main__":
     for spec_path in sorted((HERE.parent / "specs").glob("*.lua")):
-        make_fixture(read_spec(spec_path))
+        if "huge" not in spec_path.name:
+            make_fixture(read_spec(spec_path))

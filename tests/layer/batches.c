@@ -67,6 +67,7 @@ static void more_tokens_than_planned_are_refused(void **state) {
 /* What lies beyond the stated size is never read. */
 static void structs_may_end_where_they_used_to(void **state) {
   (void)state;
+  if (tested_layer()->experts) skip_because("the routing lies beyond that");
   const problem *p = usual_problem();
   trial t = trial_open(p, usual_scenario(p, TILEMLP_TILE_COUNT, 2));
   t.args.size = offsetof(tilemlp_args, stream) + sizeof t.args.stream;

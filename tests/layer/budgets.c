@@ -1,6 +1,7 @@
 /* The planner stays within any budget, and every kind of schedule that it picks is right. */
 #include "support/numbers.h"
 #include "support/report.h"
+#include "support/routing.h"
 #include "support/suites.h"
 #include "support/trial.h"
 
@@ -41,8 +42,8 @@ static int64_t ample_bytes(tilemlp_plan_options options) {
 }
 
 /* The least budgets mean a step per token and per few units: too slow to run at every size. */
-static bool is_quick(const tilemlp_plan_info *info, int64_t tokens) {
-  return info->tiles * info->blocks <= 160 && tokens / info->forward_rows <= 40;
+static bool is_quick(const tilemlp_plan_info *info, const problem *p) {
+  return info->tiles * info->blocks <= 160 && loop_rows(p) / info->forward_rows <= 40;
 }
 
 static void the_bytes_that_a_refusal_asks_for_are_just_enough(void **state) {
@@ -59,16 +60,20 @@ static void the_bytes_that_a_refusal_asks_for_are_just_enough(void **state) {
   problem_free(&p);
 }
 
-/* More tokens may tip the choice between two schedules, but not by much. */
+/* More tokens may tip the choice between two schedules, but not by much. Experts add 16 bytes for
+ * each routed row, and the carry of y or dx. */
 static void scratch_stops_growing_with_tokens(void **state) {
   (void)state;
   FOR_EACH_PATH(path) {
     tilemlp_plan_options options = usual_scenario(usual_problem(), TILEMLP_TILE_AUTO, 0).options;
     options.path = path;
-    options.tokens = INT64_C(1) << 26;
+    const variant *layer = tested_layer();
+    options.tokens = INT64_C(1) << (layer->experts ? 18 : 26);
     const int64_t bytes = plan_for(options, TILEMLP_TILE_AUTO, 0).workspace_bytes;
     options.tokens *= 100;
-    assert_in_range(plan_for(options, TILEMLP_TILE_AUTO, 0).workspace_bytes, 1, bytes * 11 / 10);
+    const int64_t each = layer->experts ? 16 * layer->top_k + layer->hidden : 0;
+    assert_in_range(plan_for(options, TILEMLP_TILE_AUTO, 0).workspace_bytes, 1,
+                    (bytes + each * options.tokens) * 11 / 10);
   }
 }
 
@@ -95,14 +100,14 @@ static void every_kind_of_schedule_that_a_budget_brings(void **state) {
       for (int64_t extra = 256; extra < ample; extra += extra / 10) {
         const int64_t bytes = least + extra;
         const tilemlp_plan_info info = plan_for(s.options, TILEMLP_TILE_BUDGET, bytes);
-        if (seen[kind_of(&info)] || !is_quick(&info, p->tokens)) continue;
+        if (seen[kind_of(&info)] || !is_quick(&info, p)) continue;
         seen[kind_of(&info)] = true;
         carried |= info.sum_bytes == 1;
         s.options.tile.value = bytes;
         run_trial(p, s);
       }
     }
-    assert_true(carried || p->layer->dtype == TILEMLP_FP32);
+    assert_true(carried || p->layer->dtype == TILEMLP_FP32 || p->layer->experts);
   }
   problem_free(&tall);
 }
@@ -135,12 +140,13 @@ static scenario random_scenario(dice *d, const problem *p, tilemlp_path path) {
   if (below(d, 4) == 0)
     s.options.block = unit_grain() * between(d, 1 + p->intermediate / 80, p->intermediate);
   s.options.partial = below(d, 4) == 0;
+  if (p->layer->experts && below(d, 4) == 0) s.options.routing_grad = TILEMLP_NONE;
 
   const int64_t least = bytes_asked_for(s.options, 1);
   for (int64_t extra = between(d, 1024, ample_bytes(s.options));; extra += extra / 10) {
     s.options.tile.value = least + extra;
     const tilemlp_plan_info info = plan_for(s.options, TILEMLP_TILE_BUDGET, least + extra);
-    if (is_quick(&info, p->tokens)) return s;
+    if (is_quick(&info, p)) return s;
   }
 }
 
@@ -151,7 +157,10 @@ static void random_tokens_budgets_and_options(void **state) {
   dice d = {.seed = (seed ? strtoull(seed, NULL, 10) : 0) + (uint64_t)layer->hidden};
   const int problems = is_small_layer() && !layer->fp8 ? 10 : 3;
   for (int i = 0; i < problems; ++i) {
-    problem p = solved_problem(between(&d, 4, 1500), (uint64_t)below(&d, 1000000));
+    const int64_t tokens = between(&d, 4, layer->experts ? 1500 / layer->top_k : 1500);
+    problem p = problem_draw(layer, tokens, 0, (uint64_t)below(&d, 1000000));
+    if (layer->experts && i % 2) draw_routing(&p, (routing_kind)below(&d, ROUTING_KINDS), d.seed);
+    problem_solve(&p);
     for (int round = 0; round < 3; ++round) {
       FOR_EACH_PATH(path) {
         const scenario s = random_scenario(&d, &p, path);

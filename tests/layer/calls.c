@@ -150,6 +150,7 @@ static void unaligned_pointers(void **state) {
 
 static void x_may_be_dy(void **state) {
   (void)state;
+  if (tested_layer()->experts && is_clamped(tested_layer())) skip_because("a row lies on a kink");
   problem p = problem_draw(tested_layer(), 3, 0, 10);
   const size_t bytes = (size_t)(slot_count(&p, SLOT_X) * element_bytes(p.layer->dtype));
   memcpy(p.inputs[SLOT_Y], p.inputs[SLOT_X], bytes);
@@ -225,6 +226,7 @@ static void replays_from_a_cuda_graph(void **state) {
   add_all(&s);
   s.fresh_context = true;
   FOR_EACH_PATH(path) {
+    if (p->layer->experts && path == TILEMLP_PATH_LIBRARY) continue; /* it refuses */
     s.options.path = path;
     trial t = trial_open(p, s);
     device_begin_capture();

@@ -39,6 +39,7 @@ static void run_with_tokens(const problem *p, int64_t tokens, tilemlp_dtype grad
 static void sums_over_tokens_keep_their_tails(void **state) {
   (void)state;
   if (tested_layer()->fp8) skip_because("an FP8 layer has no library path");
+  if (tested_layer()->experts) skip_because("each expert's products are the dense layer's");
   if (!device_is_gpu() && !is_small_layer()) skip_because("on the CPU it is left to small layers");
   const int64_t units = tested_layer()->intermediate;
   const int64_t depths[] = {1024, 3072, 4096, 8192, 16384};

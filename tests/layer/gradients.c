@@ -111,6 +111,7 @@ static problem steep_problem(const variant *layer) {
 
 static void steep_gates_do_not_overflow(void **state) {
   (void)state;
+  if (tested_layer()->experts) skip_because("the activation is the dense layer's");
   problem p = steep_problem(tested_layer());
   run_on_each_path(&p, usual_scenario(&p, TILEMLP_TILE_COUNT, 2));
   problem_free(&p);

@@ -89,7 +89,8 @@ static void run_past_2_to_31(int64_t row_elements, tilemlp_tile_policy tile, int
 static void tokens_times_hidden_past_2_to_31(void **state) {
   (void)state;
   const variant *layer = tested_layer();
-  if (layer->intermediate > 16) skip_because("2^31 elements of x are left to wide_hidden_bf16");
+  if (layer->intermediate > 16 || layer->experts)
+    skip_because("2^31 elements of x are left to wide_hidden_bf16");
   run_past_2_to_31(layer->hidden, (tilemlp_tile_policy){TILEMLP_TILE_AUTO, 0},
                    device_is_gpu() ? 3 : 1);
 }
@@ -97,7 +98,8 @@ static void tokens_times_hidden_past_2_to_31(void **state) {
 static void rows_times_intermediate_past_2_to_31(void **state) {
   (void)state;
   const variant *layer = tested_layer();
-  if (layer->hidden > 16) skip_because("2^31 elements of a tile are left to wide_units_bf16");
+  if (layer->hidden > 16 || layer->experts)
+    skip_because("2^31 elements of a tile are left to wide_units_bf16");
   run_past_2_to_31(layer->intermediate, (tilemlp_tile_policy){TILEMLP_TILE_COUNT, 1}, 2);
 }
 

@@ -2,6 +2,7 @@
 #include "support/device.h"
 #include "support/numbers.h"
 #include "support/report.h"
+#include "support/routing.h"
 #include "support/suites.h"
 #include "support/trial.h"
 
@@ -35,7 +36,7 @@ static void keeps_none_part_or_all(void **state) {
 
     s.options.keep = TILEMLP_KEEP_ALL;
     const tilemlp_plan_info all = run_backward_twice(p, s);
-    assert_int_equal(all.kept_rows, p->tokens);
+    assert_int_equal(all.kept_rows, loop_rows(p));
 
     /* The kept rows end inside the first tile, and then inside the second. */
     for (int64_t tenths = 5; tenths <= 9; tenths += 4) {
@@ -43,7 +44,7 @@ static void keeps_none_part_or_all(void **state) {
       s.options.block = tenths == 9 ? half_the_units() : 0;
       const tilemlp_plan_info part = run_backward_twice(p, s);
       assert_in_range(part.saved_bytes, 1, s.options.keep);
-      assert_in_range(part.kept_rows, 1, p->tokens - 1);
+      assert_in_range(part.kept_rows, 1, loop_rows(p) - 1);
     }
   }
 }

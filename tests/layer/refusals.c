@@ -134,13 +134,6 @@ static void null_handles(void **state) {
 
 /* ---- Forward and backward --------------------------------------------------------------- */
 
-#define REFUSE_CALL(t, call, field, value, code, words)                                            \
-  do {                                                                                             \
-    tilemlp_args changed = (t).args;                                                               \
-    changed.field = (value);                                                                       \
-    expect_refusal((call)((t).plan, &changed), TILEMLP_##code, words);                             \
-  } while (0)
-
 static const pass passes[] = {tilemlp_forward, tilemlp_backward};
 
 static trial open_keeping(tilemlp_path path) {
@@ -148,19 +141,6 @@ static trial open_keeping(tilemlp_path path) {
   s.options.keep = TILEMLP_KEEP_ALL;
   s.options.path = path;
   return trial_open(usual_problem(), s);
-}
-
-/* Nothing was written, and the plan still works. */
-static void close_untouched(trial *t) {
-  for (int slot = 0; slot < SLOTS; ++slot) {
-    if (t->outputs[slot].data) buffer_expect(&t->outputs[slot], NULL, result_name(slot));
-  }
-  buffer_expect(&t->workspace, NULL, "the workspace");
-  buffer_expect(&t->saved, NULL, "saved");
-  trial_forward(t);
-  trial_backward(t);
-  trial_check(t);
-  trial_close(t);
 }
 
 static void null_buffers(void **state) {

@@ -1,6 +1,7 @@
 /* However the tokens and units are cut, the results are the untiled layer's. */
 #include "support/device.h"
 #include "support/report.h"
+#include "support/routing.h"
 #include "support/suites.h"
 #include "support/trial.h"
 
@@ -26,7 +27,8 @@ static void more_tiles_asked_for_than_result(void **state) {
     scenario s = usual_scenario(&p, TILEMLP_TILE_COUNT, asked[i]);
     FOR_EACH_PATH(path) {
       s.options.path = path;
-      assert_in_range(run_trial(&p, s).info.tiles, 1, tokens[i] < asked[i] ? tokens[i] : asked[i]);
+      const int64_t most = loop_rows(&p) < asked[i] ? loop_rows(&p) : asked[i];
+      assert_in_range(run_trial(&p, s).info.tiles, 1, most);
     }
     problem_free(&p);
   }
@@ -96,6 +98,7 @@ static void blocks_of_units(void **state) {
  * an open dx would need more than they save. */
 static void run_both_loop_orders(bool many_tiles) {
   if (tested_layer()->dtype == TILEMLP_FP32) skip_because("an fp32 layer has no 16-bit sums");
+  if (tested_layer()->experts) skip_because("experts have one loop order, and only carries");
   const bool fp8 = tested_layer()->fp8; /* then a tile has 16 rows or more, and is outermost */
   const int64_t tokens = fp8 && many_tiles ? 520 * 16 : 3 * tested_layer()->intermediate + 520;
   problem p = solved_problem(tokens, 15);
@@ -128,16 +131,6 @@ static void fp32_sums_in_both_loop_orders(void **state) {
   run_both_loop_orders(true);
 }
 
-static void expect_no_worse(const trial *tiled, const trial *whole) {
-  for (int slot = 0; slot < SLOTS; ++slot) {
-    /* A bias has too few elements for its error to be steady to a tenth. */
-    const bool is_bias = slot >= TILEMLP_GATE_BIAS && slot < PARAM_SLOTS;
-    if (tiled->errors[slot] <= (is_bias ? 1.5 : 1.1) * whole->errors[slot]) continue;
-    complain("%s: error %.3g in %" PRId64 " tiles, but %.3g in one", result_name(slot),
-             tiled->errors[slot], tiled->info.tiles, whole->errors[slot]);
-  }
-}
-
 static void rounding_does_not_grow_with_tiles(void **state) {
   (void)state;
   const variant *layer = tested_layer();
@@ -145,6 +138,7 @@ static void rounding_does_not_grow_with_tiles(void **state) {
 
   /* On the CPU every tile is a pass over all the weights. Small layers cover the long sums. */
   const int64_t most = (device_is_gpu() || is_small_layer()) && !layer->fp8 ? 1024 : 64;
+  if (layer->experts) skip_because("experts have a test of their own for it");
   problem p = solved_problem(1024, 5);
   FOR_EACH_PATH(path) {
     scenario s = usual_scenario(&p, TILEMLP_TILE_COUNT, 1);

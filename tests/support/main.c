@@ -1,6 +1,8 @@
 /* Usage: PROGRAM [SUITE[/PREFIX]...], from the repository's root. */
+#include "support/bundle.h"
 #include "support/report.h"
 #include "support/suites.h"
+#include "support/variant.h"
 
 #include <malloc.h>
 #include <stdio.h>
@@ -12,11 +14,11 @@ static const struct {
   int (*run)(void);
 } suites[] = {
     {"cuda", test_cuda}, /* first, to see kernels load */
-    {"depths", test_depths},     {"tiles", test_tiles},   {"gradients", test_gradients},
-    {"calls", test_calls},       {"keep", test_keep},     {"budgets", test_budgets},
-    {"refusals", test_refusals}, {"golden", test_golden}, {"fp8", test_fp8},
-    {"extremes", test_extremes}, {"casts", test_casts},   {"huge", test_huge},
-    {"batches", test_batches},
+    {"depths", test_depths},     {"tiles", test_tiles},     {"gradients", test_gradients},
+    {"calls", test_calls},       {"keep", test_keep},       {"budgets", test_budgets},
+    {"refusals", test_refusals}, {"golden", test_golden},   {"fp8", test_fp8},
+    {"extremes", test_extremes}, {"casts", test_casts},     {"huge", test_huge},
+    {"batches", test_batches},   {"experts", test_experts},
 };
 enum { SUITE_COUNT = sizeof suites / sizeof *suites };
 
@@ -41,6 +43,8 @@ int main(int argc, char **argv) {
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 1 << 30);
 #endif
+  const variant *layer = find_variant(bundle_name());
+  if (layer && layer->huge) return test_huge_experts() ? EXIT_FAILURE : EXIT_SUCCESS;
   int failures = 0;
   for (int i = 1; i < argc; ++i) failures += run_selection(argv[i]);
   for (int i = 0; argc == 1 && i < SUITE_COUNT; ++i) failures += suites[i].run();

@@ -2,6 +2,7 @@
 
 #include "support/fp8_model.h"
 #include "support/numbers.h"
+#include "support/routing.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -68,6 +69,10 @@ problem problem_draw(const variant *layer, int64_t tokens, int64_t intermediate,
   declare_linear(&p, TILEMLP_DOWN, layer->hidden, units);
   if (layer->tie_down) p.shapes[TILEMLP_DOWN] = (tilemlp_shape){0, 0};
   p.shapes[SLOT_X] = p.shapes[SLOT_Y] = (tilemlp_shape){tokens, layer->hidden};
+  if (layer->experts) {
+    for (int slot = 0; slot < PARAM_SLOTS; ++slot) p.shapes[slot].rows *= layer->experts;
+    draw_routing(&p, UNEVEN_ROUTING, seed);
+  }
 
   for (int slot = 0; slot < SLOTS; ++slot) {
     const int64_t count = slot_count(&p, slot);
@@ -93,6 +98,10 @@ void problem_free(problem *p) {
     free(p->expected[slot]);
   }
   fp8_model_free(p->model);
+  free(p->routing.indices);
+  free(p->routing.weights);
+  free(p->routing.grad);
+  free(p->dy_weights);
 }
 
 /* ---- The reference ---------------------------------------------------------------------- */
@@ -167,6 +176,10 @@ static matrix activate(problem *p, matrix gate, matrix up) {
 }
 
 void problem_solve(problem *p) {
+  if (p->layer->experts) {
+    solve_experts(p);
+    return;
+  }
   for (int slot = 0; slot < SLOT_Y; ++slot) {
     p->expected[slot] = allocate(slot_count(p, slot), sizeof(double));
   }
@@ -181,6 +194,9 @@ void problem_solve(problem *p) {
   for (int64_t i = 0; p->layer->output_scale != 0 && i < y.rows * y.cols; ++i) {
     y.at[i] *= p->layer->output_scale;
     dy.at[i] *= p->layer->output_scale;
+  }
+  for (int64_t i = 0; p->dy_weights && i < dy.rows * dy.cols; ++i) {
+    dy.at[i] *= p->dy_weights[i / dy.cols];
   }
   const matrix value_grad = zeros(value.rows, value.cols);
   const matrix dx = {p->expected[SLOT_X], x.rows, x.cols};

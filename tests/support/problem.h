@@ -11,6 +11,14 @@ enum { PARAM_SLOTS = TILEMLP_DOWN_BIAS + 1, SLOT_X = PARAM_SLOTS, SLOT_Y, SLOTS 
 
 typedef struct fp8_model fp8_model;
 
+/* Each is [tokens, top_k]. */
+typedef struct routing {
+  int32_t *indices;
+  float *weights;
+  double *grad;         /* NULL until solved */
+  double grad_variance; /* what to expect of it, from the sizes of its terms */
+} routing;
+
 typedef struct problem {
   const variant *layer;
   int64_t tokens, intermediate;
@@ -18,6 +26,8 @@ typedef struct problem {
   void *inputs[SLOTS];         /* in the layer's type */
   double *expected[SLOTS];     /* NULL until solved */
   fp8_model *model;            /* likewise; only for an FP8 layer */
+  routing routing;             /* only with experts */
+  double *dy_weights;          /* only in one expert's part of a problem: each row's weight */
 } problem;
 
 typedef enum projection { GATE, UP, DOWN } projection;

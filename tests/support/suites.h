@@ -15,6 +15,8 @@ int test_fp8(void);
 int test_extremes(void);
 int test_casts(void);
 int test_huge(void);
+int test_experts(void);
+int test_huge_experts(void);
 int test_golden(void);
 
 #endif

@@ -6,8 +6,10 @@
 #include "support/fp8_model.h"
 #include "support/numbers.h"
 #include "support/report.h"
+#include "support/routing.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -82,6 +84,7 @@ void want(scenario *s, const problem *p, int slot, tilemlp_dtype dtype) {
 
 void want_all(scenario *s, const problem *p, tilemlp_dtype dtype) {
   for (int slot = 0; slot < SLOTS; ++slot) want(s, p, slot, dtype);
+  if (p->layer->experts) s->options.routing_grad = dtype ? TILEMLP_FP32 : TILEMLP_NONE;
 }
 
 void add_all(scenario *s) {
@@ -189,6 +192,18 @@ static tilemlp_args make_args(const trial *t) {
   return args;
 }
 
+static void give_routing(trial *t) {
+  const int64_t bytes = 4 * loop_rows(t->problem);
+  t->routing.indices = buffer_new(bytes, 0);
+  t->routing.weights = buffer_new(bytes, 0);
+  if (t->scenario.options.routing_grad) t->routing.grad = buffer_new(bytes, 0);
+  device_upload(t->routing.indices.data, t->problem->routing.indices, bytes);
+  device_upload(t->routing.weights.data, t->problem->routing.weights, bytes);
+  t->args.routing_indices = (int32_t *)t->routing.indices.data;
+  t->args.routing_weights = (float *)t->routing.weights.data;
+  t->args.routing_grad = (float *)t->routing.grad.data;
+}
+
 /* A context of its own is made from the problem's shapes, as a caller's would be. */
 static tilemlp_context *context_for(const problem *p, const scenario *s) {
   const bool sliced = p->intermediate != p->layer->intermediate;
@@ -216,6 +231,7 @@ trial trial_open(const problem *p, scenario s) {
   }
   make_buffers(&t);
   t.args = make_args(&t);
+  if (p->layer->experts) give_routing(&t);
   trial_reset(&t);
   return t;
 }
@@ -229,11 +245,15 @@ void trial_close(trial *t) {
   }
   buffer_free(&t->workspace);
   buffer_free(&t->saved);
+  buffer_free(&t->routing.indices);
+  buffer_free(&t->routing.weights);
+  buffer_free(&t->routing.grad);
   tilemlp_plan_destroy(t->plan);
   if (t->context != shared_context()) tilemlp_destroy(t->context);
 }
 
 void trial_reset(trial *t) {
+  if (t->routing.grad.data) device_fill(t->routing.grad.data, POISON, t->routing.grad.bytes);
   for (int slot = 0; slot < SLOTS; ++slot) {
     const buffer *out = &t->outputs[slot];
     if (t->before[slot]) {
@@ -271,6 +291,27 @@ static double result_limit(const trial *t, int slot) {
   return usual_limit(t->problem->layer->dtype);
 }
 
+/* An expert without rows must be exact. The others are compared without it, since its zeros would
+ * make their usual errors look large. */
+static double check_experts(const problem *p, int slot, char *actual, tilemlp_dtype dtype,
+                            const double *expected, double limit) {
+  const int64_t each = slot_count(p, slot) / p->layer->experts, bytes = each * element_bytes(dtype);
+  double *busy = allocate(slot_count(p, slot), sizeof *busy);
+  int64_t count = 0;
+  for (int64_t expert = 0; expert < p->layer->experts; ++expert) {
+    if (root_mean_square(p->expected[slot] + expert * each, each) > 0) {
+      memcpy(busy + count * each, expected + expert * each, (size_t)each * sizeof *busy);
+      memmove(actual + count++ * bytes, actual + expert * bytes, (size_t)bytes);
+    } else if (measure(actual + expert * bytes, dtype, expected + expert * each, each).error != 0) {
+      complain("%s of expert %" PRId64 " has changed without a row", result_name(slot), expert);
+    }
+  }
+  const tilemlp_shape shape = {count * each / p->shapes[slot].cols, p->shapes[slot].cols};
+  const double error = expect_close(result_name(slot), actual, dtype, busy, shape, limit);
+  free(busy);
+  return error;
+}
+
 static double check_result(const trial *t, int slot, const char *name, const double *expected,
                            double limit) {
   const problem *p = t->problem;
@@ -283,8 +324,10 @@ static double check_result(const trial *t, int slot, const char *name, const dou
     }
   }
   void *actual = buffer_read(&t->outputs[slot], result_name(slot));
-  const double error =
-      expect_close(name, actual, dtype, total ? total : expected, p->shapes[slot], limit);
+  if (total) expected = total;
+  const double error = p->layer->experts && slot < PARAM_SLOTS
+                           ? check_experts(p, slot, actual, dtype, expected, limit)
+                           : expect_close(name, actual, dtype, expected, p->shapes[slot], limit);
   free(actual);
   free(total);
   return error;
@@ -305,6 +348,22 @@ static void check_against_model(const trial *t) {
   }
 }
 
+/* Each element is one sum. Among very few, all may have cancelled to less than their errors show.
+ */
+static void check_routing(trial *t) {
+  const problem *p = t->problem;
+  buffer_expect(&t->routing.indices, p->routing.indices, "routing_indices");
+  buffer_expect(&t->routing.weights, p->routing.weights, "routing_weights");
+  if (!t->routing.grad.data) return;
+  const double size = root_mean_square(p->routing.grad, loop_rows(p));
+  const double cancelled = size > 0 ? fmax(1, sqrt(p->routing.grad_variance) / size) : 1;
+  void *actual = buffer_read(&t->routing.grad, "routing_grad");
+  t->routing.error = expect_close("routing_grad", actual, TILEMLP_FP32, p->routing.grad,
+                                  (tilemlp_shape){p->tokens, p->layer->top_k},
+                                  cancelled * result_limit(t, SLOT_Y));
+  free(actual);
+}
+
 void trial_check(trial *t) {
   describe_trial(t);
   for (int slot = SLOTS - 1; slot >= 0; --slot) {
@@ -319,6 +378,7 @@ void trial_check(trial *t) {
     }
   }
   if (t->problem->model) check_against_model(t);
+  if (t->routing.indices.data) check_routing(t);
   if (t->workspace.data) free(buffer_read(&t->workspace, "the workspace"));
   free(buffer_read(&t->saved, "saved"));
 }
@@ -330,6 +390,33 @@ void expect_same_results(const trial *t, const trial *other) {
     buffer_expect(&t->outputs[slot], bytes, result_name(slot));
     free(bytes);
   }
+  if (!t->routing.grad.data) return;
+  void *bytes = buffer_read(&other->routing.grad, "routing_grad");
+  buffer_expect(&t->routing.grad, bytes, "routing_grad");
+  free(bytes);
+}
+
+void expect_no_worse(const trial *tiled, const trial *whole) {
+  for (int slot = 0; slot < SLOTS; ++slot) {
+    /* A bias has too few elements for its error to be steady to a tenth. */
+    const bool is_bias = slot >= TILEMLP_GATE_BIAS && slot < PARAM_SLOTS;
+    if (tiled->errors[slot] <= (is_bias ? 1.5 : 1.1) * whole->errors[slot]) continue;
+    complain("%s: error %.3g in %" PRId64 " tiles, but %.3g in one", result_name(slot),
+             tiled->errors[slot], tiled->info.tiles, whole->errors[slot]);
+  }
+}
+
+void close_untouched(trial *t) {
+  for (int slot = 0; slot < SLOTS; ++slot) {
+    if (t->outputs[slot].data) buffer_expect(&t->outputs[slot], NULL, result_name(slot));
+  }
+  if (t->routing.grad.data) buffer_expect(&t->routing.grad, NULL, "routing_grad");
+  buffer_expect(&t->workspace, NULL, "the workspace");
+  buffer_expect(&t->saved, NULL, "saved");
+  trial_forward(t);
+  trial_backward(t);
+  trial_check(t);
+  trial_close(t);
 }
 
 trial run_trial(const problem *p, scenario s) {

@@ -26,6 +26,10 @@ typedef struct trial {
   buffer inputs[SLOTS], outputs[SLOTS], workspace, saved;
   void *before[SLOTS];  /* what an output that is added to held at first */
   double errors[SLOTS]; /* relative L2, once checked */
+  struct {
+    buffer indices, weights, grad;
+    double error;
+  } routing;
 } trial;
 
 /* The linked bundle's layer. Skips the test if this GPU has no FP8 for it. */
@@ -102,6 +106,20 @@ void trial_check(trial *t);
 
 /* Complains unless every result of `t` has the bits of `other`'s. */
 void expect_same_results(const trial *t, const trial *other);
+
+/* Complains if a result's error has grown with the tiles. */
+void expect_no_worse(const trial *tiled, const trial *whole);
+
+/* Sees that nothing was written, and that the plan still works. */
+void close_untouched(trial *t);
+
+/* Expects `call` to refuse the trial's arguments, with one of them changed. */
+#define REFUSE_CALL(t, call, field, value, code, words)                                            \
+  do {                                                                                             \
+    tilemlp_args changed = (t).args;                                                               \
+    changed.field = (value);                                                                       \
+    expect_refusal((call)((t).plan, &changed), TILEMLP_##code, words);                             \
+  } while (0)
 
 /* All of the above. The trial comes back closed, with its info and errors. */
 trial run_trial(const problem *p, scenario s);

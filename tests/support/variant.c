@@ -118,6 +118,16 @@ static const variant variants[] = {
             .tie_gate = true, .tile_rows = 64, .keeps_all = true),
     VARIANT(ungated_fp8, 144, 400, BF16, .fp8 = true, .activation = gelu_tanh, .ungated = true,
             .bias = true, .in_out = true),
+    VARIANT(experts_bf16, 328, 136, BF16, .activation = silu, .layout = STACKED, .experts = 5,
+            .top_k = 2),
+    VARIANT(experts_clamped_bf16, 72, 264, BF16, .activation = clamped, .bias = true,
+            .layout = INTERLEAVED, .in_out = true, .output_scale = 0.5, .experts = 4, .top_k = 3),
+    VARIANT(experts_many_fp16, 16, 16, FP16, .activation = relu2, .ungated = true, .experts = 1024,
+            .top_k = 32),
+    VARIANT(experts_odd_fp32, 13, 19, FP32, .activation = gelu_tanh, .bias = true, .tie_gate = true,
+            .experts = 7, .top_k = 1),
+    VARIANT(experts_huge_bf16, 1024, 2056, BF16, .activation = silu, .ungated = true,
+            .experts = 1024, .top_k = 32, .huge = true),
     VARIANT(smollm2_135m, 576, 1536, BF16, .activation = silu),
 };
 

@@ -23,6 +23,8 @@ typedef struct variant {
   double output_scale; /* 0 for none */
   int64_t tile_rows;   /* the spec's tile.rows, if any */
   bool keeps_all;
+  int32_t experts, top_k; /* 0 for a dense layer */
+  bool huge;              /* its weights fit only the tests that are meant for it */
 } variant;
 
 /* NULL if there is none. */

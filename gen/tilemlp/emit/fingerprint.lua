@@ -35,6 +35,7 @@ end
 return function(spec, model)
   local keys = { hidden = 1, intermediate = 1, dtype = 1, gated = 1, layout = 1, weight_order = 1 }
   keys.compute = spec.compute ~= "dtype" and 1 or nil
+  keys.experts = 1
   local parts = { write_spec(spec, keys) }
   for _, param in ipairs(model.params) do
     if param.format or param.name:find("_[ab]$") then

@@ -35,6 +35,8 @@ local function macro_lines(spec, program)
     { "TIE_GATE", spec.ties.gate ~= nil },
     { "TIE_DOWN", spec.ties.down ~= nil },
     { "PAIRED", program.paired },
+    { "EXPERTS", spec.experts and spec.experts.count or 0 },
+    { "TOP_K", spec.experts and spec.experts.top_k or 1 },
     { "KERNEL_BAND", chosen.band },
     { "KERNEL_WIDTH", chosen.width },
   }
@@ -178,6 +180,9 @@ return function(spec, stages)
     scaled = spec.output_scale ~= 1,
     spec = write_spec(spec):sub(1, -2),
     bias = spec.bias,
+    experts = spec.experts ~= nil,
+    expert_count = text.number(spec.experts and spec.experts.count or 0),
+    top_k = text.number(spec.experts and spec.experts.top_k or 1),
     has_fused_path = stages.fuse.work.fused ~= nil,
     has_library_path = stages.fuse.work.library ~= nil,
     macros = macro_lines(spec, program),

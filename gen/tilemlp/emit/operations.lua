@@ -55,7 +55,7 @@ end
 ---@return boolean
 function operations.adds_share(program, operation)
   local out = operation.terms and program:buffer(operation.outputs[1]) or {}
-  return out.result ~= nil and (out.result ~= "y" or out.open_in ~= nil)
+  return out.result ~= nil and not out.self_summed and (out.result ~= "y" or out.open_in ~= nil)
 end
 
 ---@param program tilemlp.Program
@@ -65,6 +65,8 @@ local function destination(program, operation)
   local out = program:buffer(operation.outputs[1])
   if operations.adds_share(program, operation) then
     return out.name .. ".sum"
+  elseif out.self_summed and out.result ~= "y" then
+    return out.name
   elseif (out.format or program.dtype) == "fp32" then
     return ("{.out = %s, .fp32 = true}"):format(out.name)
   end
@@ -106,6 +108,10 @@ end
 
 function leading.sum(program, sum)
   return { { "sum", destination(program, sum) }, { "scale", text.c_float(sum.scale) } }
+end
+
+function leading.combine(program, combine)
+  return { { "sum", destination(program, combine) } }
 end
 
 function leading.map()

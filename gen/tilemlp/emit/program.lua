@@ -70,6 +70,7 @@ local function layer_fields(spec, stages, masks)
     (".alignment = %d,"):format(program.alignment),
     (".weights_per_unit = %d,"):format(1 + (program.paired and 2 or program.projections)),
   }
+  lines[#lines + 1] = program.routes and (".routes = %d,"):format(program.routes) or nil
   lines[#lines + 1] = program.keep_binds_weights and ".keep_binds_weights = true," or nil
   lines[#lines + 1] = blocks_share_work(program) and ".tiles_outer = true," or nil
   lines[#lines + 1] = program.forward_blocks and ".forward_blocks = true,"
@@ -106,7 +107,8 @@ return function(spec, stages, holes)
   holes.masks, holes.indices, holes.tables = masks.definitions, tables.indices, tables.definitions
   holes.layer = c.append(layer_fields(spec, stages, masks), tables.fields)
   holes.shapes = shape_lines(stages.model)
-  holes.checks_options, holes.checks_args = holes.fp8 or holes.nf4, holes.fp8 or holes.has_calls
+  holes.checks_options = holes.fp8 or holes.nf4 or holes.experts
+  holes.checks_args = holes.fp8 or holes.has_calls or holes.experts
   holes.has_masks = masks.definitions[1] ~= nil
   local passes = print_passes(stages.allocate, masks)
   holes.passes = passes

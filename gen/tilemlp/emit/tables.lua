@@ -7,6 +7,7 @@ local windows = require("tilemlp.emit.windows")
 local WIDTH = c.COLUMNS - 4
 
 -- The fused kernels and the CPU's loops move 16 bytes at a time, so a buffer's rows are padded.
+local VECTOR_BYTES = 16
 local ROW_ALIGNMENT = 8
 
 local AXES = {
@@ -23,8 +24,10 @@ local AXES = {
 ---@return string
 local function extent(program, name, lifetime, times, padded)
   local axis = program.axes[name]
-  times = (times or 1) * (axis.times or axis.length or 1)
-  if not axis.follows then
+  times = (times or 1) * (axis.times or axis.length or axis.per_token or 1)
+  if axis.per_token then
+    return ("PADDED(ALL_TOKENS, %d, %d)"):format(times, VECTOR_BYTES)
+  elseif not axis.follows then
     return ("FIXED(%d)"):format(times)
   end
   local alignment = padded and (axis.follows == "units" and ROW_ALIGNMENT or program.alignment) or 1
@@ -56,12 +59,13 @@ function entries.parameters(program)
       and buffer.packing ~= "second_half"
       and buffer.packing ~= "odd_rows"
     then
-      local function whole(axis)
+      local function whole(axis, copies)
         local doubled = buffer.packing and program.axes[axis].follows
-        return extent(program, axis, "call", doubled and 2 or 1)
+        return extent(program, axis, "call", (copies or 1) * (doubled and 2 or 1))
       end
       local entry = { ".index = " .. Masks.result(buffer.param) }
-      entry[2], entry[3] = ".rows = " .. whole(buffer.rows), ".cols = " .. whole(buffer.cols)
+      entry[2] = ".rows = " .. whole(buffer.rows, buffer.stacked)
+      entry[3] = ".cols = " .. whole(buffer.cols)
       entry[#entry + 1] = buffer.packing == "first_half" and ".stacked = true" or nil
       for _, use in ipairs({ "expands", "contracts" }) do
         entry[#entry + 1] = (uses[buffer.param] or {})[use] and "." .. use .. " = true" or nil
@@ -87,12 +91,14 @@ end
 ---@param lifetime string
 ---@return table
 local function buffer_entry(program, buffer, list, lifetime)
-  local cols = extent(program, buffer.cols, lifetime, 1, true)
+  local times = buffer.abreast or 1
+  local cols = extent(program, buffer.cols, lifetime, times, true)
   local fixed = buffer.padded and program.axes[buffer.cols].length
   return {
     index = windows.index(list, buffer.name),
     ".rows = " .. extent(program, buffer.rows, lifetime, 1, true),
-    ".cols = " .. (fixed and ("FIXED(%d)"):format(fixed + -fixed % ROW_ALIGNMENT) or cols),
+    ".cols = "
+      .. (fixed and ("FIXED(%d)"):format(times * (fixed + -fixed % ROW_ALIGNMENT)) or cols),
     (".element_bytes = %d"):format(formats.bytes(program, buffer)),
   }
 end
@@ -104,6 +110,7 @@ function entries.buffers(program, masks)
     list[i] = buffer_entry(program, buffer, "buffer", buffer.lifetime)
     list[i][4] = ".needs = " .. (buffer.always and "TILEMLP_ALWAYS" or masks:of(storage.needs))
     list[i][5] = next(again) and ".recompute_needs = " .. masks:of(again) or nil
+    list[i][#list[i] + 1] = buffer.is_carry and ".is_carry = true" or nil
   end
   return list
 end
@@ -119,7 +126,7 @@ end
 function entries.gradients(program)
   local list = {}
   for _, buffer in ipairs(program.buffers) do
-    if buffer.result and buffer.result ~= "y" then
+    if buffer.result and buffer.result ~= "y" and not buffer.self_summed then
       local writer = assert(program:writer("backward", buffer.name))
       local everywhere = writer.kind == "thin" and not program:spans(buffer.name, "units")
       list[#list + 1] = {

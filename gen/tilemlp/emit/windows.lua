@@ -42,11 +42,8 @@ end
 local function window(program, buffer, tensor, lifetime)
   local cols = range(program, buffer, buffer.cols, lifetime)
   cols = buffer.slab and ("in_slabs(%s, %d)"):format(cols, buffer.slab) or cols
-  return ("tilemlp_window(%s, %s, %s)"):format(
-    tensor,
-    range(program, buffer, buffer.rows, lifetime),
-    cols
-  )
+  local rows = range(program, buffer, buffer.gathered and "all_tokens" or buffer.rows, lifetime)
+  return ("tilemlp_window(%s, %s, %s)"):format(tensor, rows, cols)
 end
 
 ---@param buffer tilemlp.Buffer
@@ -88,6 +85,9 @@ local function define_buffer(program, pass, buffer, width)
       return c.list(head, { "call", "tile", part, buffer.open_in }, ");", width)
     elseif not buffer.result or buffer.result == "y" then
       return define("tilemlp_matrix", name, part, width)
+    elseif buffer.self_summed then
+      local head = "const tilemlp_sum " .. name .. " = tilemlp_callers_sum("
+      return c.list(head, { "call", "TILEMLP_" .. buffer.result:upper(), part }, ");", width)
     end
     local head = "const tilemlp_share " .. name .. " = tilemlp_share_of("
     return c.list(head, { "call", "tile", windows.index("sum", name), part }, ");", width)
@@ -135,6 +135,9 @@ function windows.locals(program, pass)
     local axis = program.axes[name]
     if axis.length then
       add("tilemlp_range", name, ("{0, %d}"):format(axis.length))
+    elseif axis.per_token then
+      local times = axis.per_token > 1 and ("%d * "):format(axis.per_token) or ""
+      add("tilemlp_range", name, "{0, " .. times .. "call->args->tokens}")
     end
     for _, prefix in ipairs(axis.times and { "", "buffer_" } or {}) do
       local scaled = ("%d * tile->%s%s"):format(axis.times, prefix, axis.follows)

@@ -151,6 +151,9 @@ local function activation_launches(program, group, paths)
     { launch("multiply", concat(backproject, project)) }
   )
   local derivative = by_path(fused, concat(products, { launch("activate_grad", map) }))
+  if needs.key(group.derivative.needs) == needs.key(group.needs) then
+    return derivative
+  end
 
   -- Without a library path, nothing is kept for the value's sake alone.
   local value_alone = paths.library and branch("kept", { activate }, value) or value

@@ -68,11 +68,12 @@ local EXPOSED = 7
 ---@param operation tilemlp.Operation
 ---@param name string
 ---@param joins boolean
-local function price_pass(program, operation, name, joins)
+---@param times? integer it moves the buffer's bytes; 1 by default
+local function price_pass(program, operation, name, joins, times)
   local buffer = program:buffer(name)
   local work = { text = operation.outputs[1], needs = operation.needs, rows = operation.when }
   work.m, work.n = { axis = buffer.rows, times = 1 }, { axis = buffer.cols, times = 1 }
-  work.element_bytes = formats.bytes(program, buffer)
+  work.element_bytes = (times or 1) * formats.bytes(program, buffer)
   add(program.work.fused, work, { joins = joins, element_bytes = EXPOSED * work.element_bytes })
   add(program.work.library, work, { joins = joins })
 end
@@ -83,10 +84,17 @@ end
 function price.operation(program, operation, joins)
   if operation.kind == "product" then
     local work = work_of(program, { operation })
+    for name, extent in pairs(operation.priced_as or {}) do
+      work[name] = extent
+    end
     add(program.work.fused, work, { joins = joins })
     add(program.work.library, work, {})
   elseif operation.kind == "thin" then
     price_pass(program, operation, operation.inputs[1], joins)
+  elseif operation.kind == "combine" then
+    -- A tall tile has rows of nearly every token, and reads and writes their sums and carries.
+    price_pass(program, operation, operation.inputs[1], false)
+    price_pass(program, operation, operation.outputs[1], true, 3)
   elseif operation.when then
     price_pass(program, operation, operation.outputs[1], joins)
   end

@@ -3,6 +3,7 @@ local Program = require("tilemlp.model.program")
 local add_adapters = require("tilemlp.model.adapters")
 local epilogue = require("tilemlp.expression.epilogue")
 local needs = require("tilemlp.model.needs")
+local route_to_experts = require("tilemlp.model.experts")
 local state_dense = require("tilemlp.model.dense")
 
 --- The caller's tensors, from the buffers that are parts of them.
@@ -11,17 +12,18 @@ local state_dense = require("tilemlp.model.dense")
 local function list_params(program, units)
   local seen = {}
   for _, buffer in ipairs(program.buffers) do
-    local function length(name)
+    local function length(name, copies)
       local axis = program.axes[name]
-      local times = (axis.times or 1) * (buffer.packing and 2 or 1)
+      local times = copies * (axis.times or 1) * (buffer.packing and 2 or 1)
+      local fixed = axis.length and copies * axis.length
       local formula = (times > 1 and ("%d * "):format(times) or "") .. "units"
-      return axis.length or units * times, axis.length and ("%d"):format(axis.length) or formula
+      return fixed or units * times, fixed and ("%d"):format(fixed) or formula
     end
     if buffer.tensor == "weights" and not seen[buffer.param] then
       seen[buffer.param] = true
       local param = { name = buffer.param, lengths = {}, format = buffer.format }
-      param.rows, param.lengths[1] = length(buffer.rows)
-      param.cols, param.lengths[2] = length(buffer.cols)
+      param.rows, param.lengths[1] = length(buffer.rows, buffer.stacked or 1)
+      param.cols, param.lengths[2] = length(buffer.cols, 1)
       table.insert(program.params, param)
     end
   end
@@ -50,6 +52,9 @@ return function(spec)
   end
   if spec.adapter then
     add_adapters(program, spec)
+  end
+  if spec.experts then
+    route_to_experts(program, spec)
   end
 
   list_params(program, spec.intermediate)

@@ -1,7 +1,7 @@
 -- The formats of a buffer's elements.
 local formats = {}
 
-formats.BITS = { fp32 = 32, fp16 = 16, bf16 = 16, e4m3 = 8, nf4 = 4 }
+formats.BITS = { fp32 = 32, fp16 = 16, bf16 = 16, e4m3 = 8, nf4 = 4, int32 = 32, int8 = 8 }
 
 ---@param program tilemlp.Program
 ---@param buffer tilemlp.Buffer

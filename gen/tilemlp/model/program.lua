@@ -5,23 +5,29 @@
 ---@field length? integer
 ---@field follows? "tokens"|"units"
 ---@field times? integer entries for each token or unit; 1 by default
+---@field per_token? integer it has so many entries for each of the caller's tokens, in any tile
 
 ---@class tilemlp.Buffer a row-major matrix
 ---@field name string
 ---@field rows string an axis
 ---@field cols string an axis
----@field tensor? "x"|"y"|"dy"|"dx"|"weights"|"grads" where the caller holds it
+---@field tensor? "x"|"y"|"dy"|"dx"|"weights"|"grads"|"routing_grad" where the caller holds it
 ---@field param? string of a weight or its gradient
 ---@field packing? "first_half"|"second_half"|"even_rows"|"odd_rows" in a tensor that holds two
 ---@field result? string the result that it is, or is a part of
 ---@field lifetime? "call"|"tile"|"block" how much of it the workspace holds at a time
----@field format? "fp32"|"bf16"|"e4m3"|"nf4" if not the weights' type
+---@field format? "fp32"|"bf16"|"e4m3"|"nf4"|"int32"|"int8" if not the weights' type
 ---@field kept? boolean forward may save it for backward
 ---@field slab? integer it is stored in slabs of so many rows, not row by row
 ---@field within? string it is another view of this buffer
 ---@field padded? boolean its rows fill whole chunks even where their length is fixed
 ---@field open_in? string of y: the buffer in which it is summed over blocks
 ---@field always? boolean it has its place whatever a call computes
+---@field stacked? integer so many like it lie one below the other, and it is the first
+---@field abreast? integer likewise, side by side
+---@field gathered? boolean a kernel picks a tile's rows out of the whole of it
+---@field self_summed? boolean a result whose kernels keep its sum open, and not the runtime
+---@field is_carry? boolean only a 16-bit gradient that several tiles add to needs it
 
 ---@class tilemlp.Optional an operand that some calls go without
 ---@field when tilemlp.Needs|"kept"
@@ -32,7 +38,7 @@
 ---@alias tilemlp.Fields { [1]: string, [2]: tilemlp.Operand }[]
 
 ---@class tilemlp.Operation
----@field kind "product"|"thin"|"map"|"sum"|"cast"|"scale"
+---@field kind "product"|"thin"|"map"|"sum"|"cast"|"scale"|"sort"|"combine"|"dot"
 ---@field name string
 ---@field inputs string[] buffers
 ---@field outputs string[]
@@ -51,6 +57,7 @@
 ---@field struct? string the C type of that kernel's argument
 ---@field fields tilemlp.Fields of that argument
 ---@field text? string what it does, unless its terms say so
+---@field priced_as? table<string, any> fields of its tilemlp.Work, where they differ from its own
 
 ---@class tilemlp.Record a struct of operands that several operations refer to
 ---@field name string
@@ -77,6 +84,7 @@
 ---@field paired boolean the one projection yields gate and up side by side
 ---@field epilogue tilemlp.Epilogue the activation's code
 ---@field alignment integer of tiles, blocks and kept tokens
+---@field routes? integer the loop takes each of the caller's tokens as so many
 ---@field keep_needs tilemlp.Needs the results for which keeping saves work
 ---@field keep_binds_weights? boolean what was kept is right only beside the very same weights
 ---@field fused_only? boolean its arithmetic has no library path

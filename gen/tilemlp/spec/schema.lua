@@ -5,6 +5,7 @@
 local activations = require("tilemlp.expression.activations")
 local adapter = require("tilemlp.spec.adapter")
 local compute = require("tilemlp.spec.compute")
+local experts = require("tilemlp.spec.experts")
 local kernel = require("tilemlp.kernel")
 local sharding = require("tilemlp.sharding")
 local text = require("tilemlp.text")
@@ -24,6 +25,7 @@ local values = require("tilemlp.spec.values")
 ---@field weight_order "out_in"|"in_out"
 ---@field ties { gate?: "up", down?: "up" }
 ---@field output_scale number
+---@field experts? { count: integer, top_k: integer }
 ---@field tile "auto"|{ budget?: integer, rows?: integer, count?: integer }
 ---@field keep "none"|"all"|integer
 ---@field kernel? { band?: integer, width?: integer } as written; see kernel.choose
@@ -240,6 +242,7 @@ schema.keys = {
     },
   },
   { name = "output_scale", read = read_scale, default = 1, mistaken = { "scale" } },
+  { name = "experts", read = experts.read, fields = experts.fields, mistaken = { "num_experts" } },
   {
     name = "tile",
     read = values.choice({ "auto" }, nil, ", { budget = SIZE }, { rows = N } or { count = N }"),
@@ -307,6 +310,7 @@ schema.rules = {
   end,
   adapter.rule,
   compute.rule,
+  experts.rule,
   sharding.rule,
 }
 
