@@ -1,4 +1,4 @@
-/* Where the spec's layout and ties put each weight and bias, worked out from the spec alone. */
+/* Where the spec's layout and ties put each weight, bias and factor, from the spec alone. */
 #ifndef TILEMLP_CHECK_LAYOUT_H
 #define TILEMLP_CHECK_LAYOUT_H
 
@@ -45,6 +45,45 @@ static place place_of(role user, int64_t unit) {
   found.step = LAYER_IN_OUT ? outputs : 1;
   found.bias_index = output;
   return found;
+}
+
+#define ADAPTER_SCALE 1.5F
+
+static bool is_factor(int param) {
+  return param >= TILEMLP_GATE_A;
+}
+
+/* One of an adapter's factors runs along hidden, and all units share it: A, or for DOWN its B. In
+ * the other, a unit has `rank` elements of its own: start, start + step, ... */
+typedef struct adapter_place {
+  int64_t rank; /* 0 without an adapter */
+  tilemlp_param shared, own;
+  int64_t shared_by_rank, shared_by_hidden, start, step;
+} adapter_place;
+
+static adapter_place adapter_of(role user, int64_t unit) {
+  if (user == DOWN) {
+    const int64_t rank = LAYER_DOWN_RANK;
+    return (adapter_place){rank, TILEMLP_DOWN_B, TILEMLP_DOWN_A, 1, rank, unit, UNITS};
+  }
+  adapter_place found = {LAYER_UP_RANK, TILEMLP_UP_A, TILEMLP_UP_B, HIDDEN, 1, unit, 1};
+  if (LAYER_GATE_UP_RANK) {
+    found.rank = LAYER_GATE_UP_RANK, found.shared = TILEMLP_GATE_UP_A,
+    found.own = TILEMLP_GATE_UP_B;
+    found.start = place_of(user, unit).bias_index;
+  } else if (owner_of(user) == GATE) {
+    found.rank = LAYER_GATE_RANK, found.shared = TILEMLP_GATE_A, found.own = TILEMLP_GATE_B;
+  }
+  found.start *= found.rank;
+  return found;
+}
+
+static int64_t rank_of(role user) {
+  return adapter_of(user, 0).rank;
+}
+
+static bool is_shared_factor(int param) {
+  return param == TILEMLP_DOWN_B || (is_factor(param) && param < TILEMLP_DOWN_A && param % 2 == 0);
 }
 
 #endif

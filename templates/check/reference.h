@@ -1,7 +1,10 @@
 /* The layer in float64, one token and one unit at a time.
  *
  * A few tokens against every unit give whole rows of y and dx, and a few units against every token
- * give whole slices of the weights' gradients. So the check stays quick at any size. */
+ * give whole slices of the weights' gradients. So the check stays quick at any size.
+ *
+ * The gradient of a factor that all units share sums over every token and every unit. So it is
+ * checked in a second step, in which only those few tokens have a dy. */
 #ifndef TILEMLP_CHECK_REFERENCE_H
 #define TILEMLP_CHECK_REFERENCE_H
 
@@ -10,23 +13,31 @@
 #include "check/slopes.h"
 
 enum { MIN_SAMPLES = 4, MAX_SAMPLES = 256, ROUNDED_LENGTH = LAYER_FP8 ? LAYER_HIDDEN : 1 };
+enum { MOST_RANK = LAYER_ADAPTER ? LAYER_MAX_RANK : 1 };
+
+typedef double hidden_vector[LAYER_HIDDEN];
 
 typedef struct problem {
   int64_t tokens;
   random_tensor x, dy, params[TILEMLP_MAX_PARAMS];
-  bool *left_out; /* per token: it came near a kink, so its row of dy is zero */
+  bool *left_out;               /* per token: it came near a kink, so its row of dy is zero */
+  hidden_vector *shared[ROLES]; /* the adapters' shared factors times their scale, by rank */
 } problem;
 
 /* A token's inputs, or its results: y in `forward` and dx in `backward`. */
 typedef struct token_rows {
   double forward[LAYER_HIDDEN], backward[LAYER_HIDDEN];
   double rounded[ROUNDED_LENGTH]; /* x as FP8 has it, where kinks need that */
+
+  /* Of the inputs: x or dy times the shared factor. Of the results: sums of the units' own. */
+  double low[ROLES][MOST_RANK], low_squares[ROLES];
 } token_rows;
 
 /* A unit's parameters, or their gradients. */
 typedef struct unit_slices {
   double weights[ROLES][LAYER_HIDDEN], biases[ROLES];
   double rounded[DOWN][ROUNDED_LENGTH]; /* likewise gate and up */
+  double own[ROLES][MOST_RANK];
 } unit_slices;
 
 typedef struct samples {
@@ -39,6 +50,11 @@ typedef struct reference {
   token_rows *token_inputs, *token_results; /* per sampled token */
   unit_slices *unit_params, *unit_grads;    /* per sampled unit; a tie's terms are its owner's */
   double down_bias_grad[LAYER_HIDDEN];
+
+  /* Of the second step. A gradient may have few terms, which cancel more than their errors do. */
+  bool *unsampled; /* per token: its row of dy is zero */
+  hidden_vector *shared_grads[ROLES];
+  double least_size_squared[ROLES];
 } reference;
 
 /* As many of `size` indices as about half a second allows when each meets `partners` others: the
@@ -72,27 +88,6 @@ static void round_row(double *rounded, const double *row) {
   }
 }
 
-static void draw_token(const problem *inputs, int64_t token, token_rows *rows) {
-  for (int64_t h = 0; h < HIDDEN; h++) {
-    rows->forward[h] = value_at(&inputs->x, (token * HIDDEN) + h);
-    rows->backward[h] = value_at(&inputs->dy, (token * HIDDEN) + h);
-  }
-  if (follows_rounding()) round_row(rows->rounded, rows->forward);
-}
-
-static void draw_unit(const problem *inputs, int64_t unit, unit_slices *slices) {
-  for (role r = FIRST_ROLE; r < ROLES; r++) {
-    const place at = place_of(r, unit);
-    for (int64_t h = 0; h < HIDDEN; h++) {
-      slices->weights[r][h] = value_at(&inputs->params[at.weight], at.start + (h * at.step));
-    }
-    if (LAYER_BIAS && r != DOWN) {
-      slices->biases[r] = value_at(&inputs->params[at.bias], at.bias_index);
-    }
-    if (follows_rounding() && r != DOWN) round_row(slices->rounded[r], slices->weights[r]);
-  }
-}
-
 static double dot(const double *a, const double *b) {
   enum { LANES = 8 }; /* independent sums, which the compiler may vectorise */
   double lanes[LANES] = {0};
@@ -110,22 +105,64 @@ static void add_scaled(double *restrict sum, double scale, const double *restric
   for (int64_t h = 0; h < HIDDEN; h++) sum[h] += scale * term[h];
 }
 
+/* What a role's weights are multiplied with. */
+static const double *input_of(const token_rows *token, role r) {
+  return r == DOWN ? token->backward : token->forward;
+}
+
+static void draw_token(const problem *inputs, int64_t token, token_rows *rows) {
+  for (int64_t h = 0; h < HIDDEN; h++) {
+    rows->forward[h] = value_at(&inputs->x, (token * HIDDEN) + h);
+    rows->backward[h] = value_at(&inputs->dy, (token * HIDDEN) + h);
+  }
+  if (follows_rounding()) round_row(rows->rounded, rows->forward);
+  for (role r = FIRST_ROLE; r < ROLES; r++) {
+    for (int64_t k = 0; k < rank_of(r); k++) {
+      rows->low[r][k] = dot(input_of(rows, r), inputs->shared[r][k]);
+    }
+  }
+}
+
+static void draw_unit(const problem *inputs, int64_t unit, unit_slices *slices) {
+  for (role r = FIRST_ROLE; r < ROLES; r++) {
+    const place at = place_of(r, unit);
+    for (int64_t h = 0; h < HIDDEN; h++) {
+      slices->weights[r][h] = value_at(&inputs->params[at.weight], at.start + (h * at.step));
+    }
+    if (LAYER_BIAS && r != DOWN) {
+      slices->biases[r] = value_at(&inputs->params[at.bias], at.bias_index);
+    }
+    if (follows_rounding() && r != DOWN) round_row(slices->rounded[r], slices->weights[r]);
+    const adapter_place its = adapter_of(r, unit);
+    for (int64_t k = 0; k < its.rank; k++) {
+      slices->own[r][k] = value_at(&inputs->params[its.own], its.start + (k * its.step));
+    }
+  }
+}
+
 /* Where a token meets a unit: dG, dU and, for DOWN, A times the output scale. */
 typedef struct meeting {
   double factors[ROLES];
   bool near_kink;
 } meeting;
 
+static double adapt(const token_rows *token, const unit_slices *unit, role r) {
+  double total = 0;
+  for (int64_t k = 0; k < rank_of(r); k++) total += token->low[r][k] * unit->own[r][k];
+  return total;
+}
+
 static double project(const token_rows *token, const unit_slices *unit, role r, bool rounded) {
   if (r == GATE && !LAYER_GATED) return 0;
-  return unit->biases[r] +
-         (rounded ? dot(token->rounded, unit->rounded[r]) : dot(token->forward, unit->weights[r]));
+  return unit->biases[r] + adapt(token, unit, r) +
+         (rounded ? dot(token->rounded, unit->rounded[r])
+                  : dot(input_of(token, r), unit->weights[r]));
 }
 
 static meeting meet(const token_rows *token, const unit_slices *unit) {
   const double gate = project(token, unit, GATE, false);
   const double up = project(token, unit, UP, false);
-  const double grad = LAYER_OUTPUT_SCALE * dot(token->backward, unit->weights[DOWN]);
+  const double grad = LAYER_OUTPUT_SCALE * project(token, unit, DOWN, false);
   const slopes here = follows_rounding()
                           ? slopes_on_side(gate, up, project(token, unit, GATE, true),
                                            project(token, unit, UP, true))
@@ -149,13 +186,22 @@ static void sum_over_units(const share *part) {
       for (role r = FIRST_ROLE; r < ROLES; r++) {
         add_scaled(r == DOWN ? sums[i].forward : sums[i].backward, met.factors[r],
                    unit->weights[r]);
+        for (int64_t k = 0; k < rank_of(r); k++) {
+          sums[i].low[r][k] += met.factors[r] * unit->own[r][k];
+          sums[i].low_squares[r] += pow(met.factors[r] * unit->own[r][k], 2);
+        }
       }
     }
   }
   pthread_mutex_lock(part->lock);
   for (int64_t i = 0; i < count; i++) {
-    add_scaled(exact->token_results[i].forward, 1, sums[i].forward);
-    add_scaled(exact->token_results[i].backward, 1, sums[i].backward);
+    token_rows *results = &exact->token_results[i];
+    add_scaled(results->forward, 1, sums[i].forward);
+    add_scaled(results->backward, 1, sums[i].backward);
+    for (role r = FIRST_ROLE; r < ROLES; r++) {
+      for (int64_t k = 0; k < rank_of(r); k++) results->low[r][k] += sums[i].low[r][k];
+      results->low_squares[r] += sums[i].low_squares[r];
+    }
     exact->inputs->left_out[exact->tokens.indices[i]] |= kinked[i];
   }
   pthread_mutex_unlock(part->lock);
@@ -166,9 +212,11 @@ static void sum_over_units(const share *part) {
 static void add_token_terms(unit_slices *grads, const token_rows *token, const meeting *met) {
   for (role r = FIRST_ROLE; r < ROLES; r++) {
     const role owner = owner_of(r);
-    add_scaled(grads->weights[owner], met->factors[r],
-               r == DOWN ? token->backward : token->forward);
+    add_scaled(grads->weights[owner], met->factors[r], input_of(token, r));
     if (r != DOWN) grads->biases[owner] += met->factors[r];
+    for (int64_t k = 0; k < rank_of(r); k++) {
+      grads->own[r == DOWN ? DOWN : owner][k] += met->factors[r] * token->low[r][k];
+    }
   }
 }
 
@@ -196,6 +244,7 @@ static void sum_over_tokens(const share *part) {
     for (role r = FIRST_ROLE; r < ROLES; r++) {
       add_scaled(exact->unit_grads[i].weights[r], 1, sums[i].weights[r]);
       exact->unit_grads[i].biases[r] += sums[i].biases[r];
+      for (int64_t k = 0; k < rank_of(r); k++) exact->unit_grads[i].own[r][k] += sums[i].own[r][k];
     }
   }
   add_scaled(exact->down_bias_grad, LAYER_OUTPUT_SCALE, dy_sum);
@@ -205,10 +254,48 @@ static void sum_over_tokens(const share *part) {
   free(token);
 }
 
+static void draw_shared_factors(problem *inputs) {
+  for (role r = FIRST_ROLE; r < ROLES; r++) {
+    const adapter_place at = adapter_of(r, 0);
+    inputs->shared[r] = allocate_zeros(at.rank, sizeof(hidden_vector));
+    for (int64_t k = 0; k < at.rank; k++) {
+      for (int64_t h = 0; h < HIDDEN; h++) {
+        const int64_t index = (k * at.shared_by_rank) + (h * at.shared_by_hidden);
+        inputs->shared[r][k][h] = ADAPTER_SCALE * value_at(&inputs->params[at.shared], index);
+      }
+    }
+  }
+}
+
+/* Takes a sampled token's sums over the units on through the shared factors. */
+static void add_shared_terms(reference *exact, int64_t sample) {
+  const int64_t token = exact->tokens.indices[sample];
+  token_rows *results = &exact->token_results[sample];
+  exact->unsampled[token] = exact->inputs->left_out[token];
+  for (role r = FIRST_ROLE; r < ROLES; r++) {
+    const role holder = adapter_of(r, 0).shared == adapter_of(UP, 0).shared ? UP : r;
+    const double *input = input_of(&exact->token_inputs[sample], r);
+    const double scale = exact->unsampled[token] ? 0 : ADAPTER_SCALE;
+    for (int64_t k = 0; k < rank_of(r); k++) {
+      add_scaled(r == DOWN ? results->forward : results->backward, results->low[r][k],
+                 exact->inputs->shared[r][k]);
+      add_scaled(exact->shared_grads[holder][k], scale * results->low[r][k], input);
+    }
+    exact->least_size_squared[holder] +=
+        scale * scale * results->low_squares[r] * dot(input, input);
+  }
+}
+
 /* Also fills inputs->left_out, so it comes before dy is uploaded. */
 static reference *compute_reference(problem *inputs) {
   reference *exact = allocate_zeros(1, sizeof *exact);
   exact->inputs = inputs;
+  draw_shared_factors(inputs);
+  exact->unsampled =
+      memset(allocate_zeros(inputs->tokens, sizeof(bool)), 1, (size_t)inputs->tokens);
+  for (role r = FIRST_ROLE; r < ROLES; r++) {
+    exact->shared_grads[r] = allocate_zeros(rank_of(r), sizeof(hidden_vector));
+  }
   exact->tokens = choose_samples(inputs->tokens, UNITS);
   exact->units = choose_samples(UNITS, inputs->tokens);
   exact->token_inputs = allocate_zeros(exact->tokens.count, sizeof(token_rows));
@@ -227,6 +314,7 @@ static reference *compute_reference(problem *inputs) {
 
   for (int64_t i = 0; i < exact->tokens.count; i++) {
     token_rows *results = &exact->token_results[i];
+    add_shared_terms(exact, i);
     for (int64_t h = 0; h < HIDDEN; h++) {
       const double bias = LAYER_BIAS ? value_at(&inputs->params[TILEMLP_DOWN_BIAS], h) : 0;
       results->forward[h] += LAYER_OUTPUT_SCALE * bias;
@@ -237,6 +325,11 @@ static reference *compute_reference(problem *inputs) {
 }
 
 static void free_reference(reference *exact) {
+  for (role r = FIRST_ROLE; r < ROLES; r++) {
+    free(exact->inputs->shared[r]);
+    free(exact->shared_grads[r]);
+  }
+  free(exact->unsampled);
   free(exact->token_inputs);
   free(exact->token_results);
   free(exact->unit_params);

@@ -27,11 +27,27 @@ static void print_bytes(double bytes) {
   printf("%.*f %s", amount < 10 ? 2 : 1, amount, units[unit]);
 }
 
+static void print_adapters(void) {
+  if (!LAYER_ADAPTER && !LAYER_NF4) return;
+  static const char *const names[] = {"gate", "up", "gate_up", "down"};
+  const int ranks[] = {LAYER_GATE_RANK, LAYER_UP_RANK, LAYER_GATE_UP_RANK, LAYER_DOWN_RANK};
+  print_label("weights");
+  printf("frozen%s", LAYER_NF4 ? ", in NF4" : "");
+  const char *before = "; adapters on";
+  for (int i = 0; i < 4; i++) {
+    if (ranks[i] == 0) continue;
+    printf("%s %s (rank %d)", before, names[i], ranks[i]);
+    before = ",";
+  }
+  printf("\n");
+}
+
 static void print_plan(const tilemlp_context_info *layer, const tilemlp_plan_info *plan,
                        int64_t tokens) {
   printf("%s on %s: %" PRId64 " x %" PRId64 ", %s, %s%s, %" PRId64 " tokens\n", layer->name,
          layer->target, HIDDEN, UNITS, LAYER_ACTIVATION_NAME, tilemlp_dtype_name(layer->dtype),
          LAYER_FP8 ? " with FP8 products" : "", tokens);
+  print_adapters();
   print_label("path");
   printf("%s", plan->path == TILEMLP_PATH_FUSED ? "fused" : "library");
   if (layer->why_not_fused) printf(" (%s)", layer->why_not_fused);
@@ -95,8 +111,9 @@ static bool print_error(const char *prefix, const char *name, comparison found) 
 /* The rate counts the products that ran, recomputation included. */
 static void print_cost(const tilemlp_plan_info *plan, int64_t tokens, double seconds) {
   const double projections = LAYER_GATED && !LAYER_TIE_GATE ? 2 : 1;
-  const double product_rows =
-      (3 * (projections + 1) * (double)tokens) + (projections * (double)(tokens - plan->kept_rows));
+  const double uses = LAYER_ADAPTER || LAYER_NF4 ? 2 : 3; /* of a weight's shape, in a step */
+  const double product_rows = (uses * (projections + 1) * (double)tokens) +
+                              (projections * (double)(tokens - plan->kept_rows));
   print_label("time");
   const int decimals = 2 + (seconds < 1e-2) + (seconds < 1e-3); /* `tilemlp tune` needs 4 digits */
   printf("%.*f ms, forward and backward; %.3g TFLOP/s\n", decimals, seconds * 1e3,

@@ -2,6 +2,7 @@
 #ifndef TILEMLP_CHECK_SETUP_H
 #define TILEMLP_CHECK_SETUP_H
 
+#include "check/adapters.h"
 #include "check/report.h"
 
 static _Noreturn void refuse(const char *argument, const char *why) {
@@ -65,7 +66,7 @@ static tilemlp_plan_options parse_arguments(int argc, char **argv, double *secon
   return options;
 }
 
-/* Scaled so that the pre-activations have about unit variance. */
+/* Scaled so that the pre-activations have about unit variance, and an adapter adds a quarter. */
 static problem *draw_problem(const tilemlp_shape *shapes, int64_t tokens) {
   problem *inputs = allocate_zeros(1, sizeof *inputs);
   inputs->tokens = tokens;
@@ -75,7 +76,10 @@ static problem *draw_problem(const tilemlp_shape *shapes, int64_t tokens) {
   for (int param = 0; param < TILEMLP_MAX_PARAMS; param++) {
     if (shapes[param].rows == 0) continue;
     const double weight = 1 / sqrt((double)(param == TILEMLP_DOWN ? UNITS : HIDDEN));
-    seed_tensor(&inputs->params[param], param, param >= TILEMLP_GATE_BIAS ? 0.5 : weight);
+    const double factor = (param % 2 ? 0.5 / ADAPTER_SCALE : 1) / sqrt((double)shapes[param].cols);
+    const double other = is_factor(param) ? factor : 0.5;
+    seed_tensor(&inputs->params[param], param, param <= TILEMLP_DOWN ? weight : other);
+    if (LAYER_NF4 && param <= TILEMLP_DOWN) make_nf4(&inputs->params[param], weight);
   }
   return inputs;
 }

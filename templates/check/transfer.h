@@ -56,10 +56,16 @@ typedef struct expected_slice {
 typedef struct expectation {
   int count;
   expected_slice slices[2 * MAX_SAMPLES]; /* one tensor may hold both gate and up */
+  double least_size_squared;              /* that its error is to be measured against */
 } expectation;
 
 static void expect(expectation *all, expected_slice slice) {
   all->slices[all->count++] = slice;
+}
+
+/* Unlike fmax, it keeps a NaN. */
+static double at_least(double size_squared, const expectation *all) {
+  return size_squared < all->least_size_squared ? all->least_size_squared : size_squared;
 }
 
 static expectation expect_rows(const reference *exact, bool backward) {
@@ -72,7 +78,28 @@ static expectation expect_rows(const reference *exact, bool backward) {
   return all;
 }
 
+static expectation expect_factor_gradient(const reference *exact, tilemlp_param param) {
+  expectation all = {0};
+  for (role r = FIRST_ROLE; r < ROLES; r++) {
+    const adapter_place whole = adapter_of(r, 0);
+    if (whole.shared == param && (r != GATE || adapter_of(UP, 0).shared != param)) {
+      all.least_size_squared = exact->least_size_squared[r];
+      for (int64_t k = 0; k < whole.rank; k++) {
+        expect(&all, (expected_slice){k * whole.shared_by_rank, whole.shared_by_hidden, HIDDEN,
+                                      exact->shared_grads[r][k]});
+      }
+    }
+    if (whole.own != param || (r == GATE && LAYER_TIE_GATE)) continue;
+    for (int64_t i = 0; i < exact->units.count; i++) {
+      const adapter_place at = adapter_of(r, exact->units.indices[i]);
+      expect(&all, (expected_slice){at.start, at.step, at.rank, exact->unit_grads[i].own[r]});
+    }
+  }
+  return all;
+}
+
 static expectation expect_gradient(const reference *exact, tilemlp_param param) {
+  if (is_factor(param)) return expect_factor_gradient(exact, param);
   expectation all = {0};
   if (param == TILEMLP_DOWN_BIAS) {
     expect(&all, (expected_slice){0, 1, HIDDEN, exact->down_bias_grad});

@@ -44,8 +44,9 @@ tilemlp_plan_options tilemlp_options_for(const tilemlp_kind *kind,
   options.dx = kind->no_dx ? TILEMLP_NONE : kind->info.dtype;
   options.lasting_carry = config->lasting_carry;
   for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) {
-    if (kind->info.shapes[i].rows == 0 || kind->frozen[i]) continue;
-    options.grads[i] = tilemlp_grad_dtype(config, kind->info.dtype);
+    const tilemlp_dtype dtype = kind->facts.params[i].dtype;
+    if (dtype == TILEMLP_NONE || kind->frozen[i]) continue;
+    options.grads[i] = tilemlp_grad_dtype(config, dtype);
   }
   return options;
 }

@@ -12,7 +12,14 @@ tilemlp_layer_facts tilemlp_layer_facts_of(const tilemlp_context *context) {
   for (int i = 0; i < layer->parameters_count; i++) {
     const tilemlp_parameter *parameter = &layer->parameters[i];
     const bool units_in_cols = parameter->cols.axis == TILEMLP_ALL_UNITS;
+    const int bits = layer->weight_bits[parameter->index];
+    const tilemlp_dtype own_type = bits == 32 ? TILEMLP_FP32 : TILEMLP_NONE;
+    if (bits == 4) facts.why_not_split = "it would cut through the blocks of NF4";
+    if (parameter->index >= TILEMLP_GATE_A) {
+      facts.why_not_split = "each rank would have only a part of the adapters' gradients";
+    }
     facts.params[parameter->index] = (tilemlp_param_facts){
+        .dtype = bits ? own_type : layer->dtype,
         .has_units = units_in_cols || parameter->rows.axis == TILEMLP_ALL_UNITS,
         .units_in_cols = units_in_cols,
         .stacked = parameter->stacked,

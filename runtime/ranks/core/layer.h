@@ -8,6 +8,7 @@
  * and are false under a name that has no tensor of its own. */
 typedef struct tilemlp_param_facts {
   tilemlp_param owner; /* the parameter that it is tied to, or itself */
+  tilemlp_dtype dtype; /* of its elements; TILEMLP_NONE for NF4's codes */
   bool has_units;      /* false for the down bias */
   bool units_in_cols;  /* units index its columns, as in a bias; otherwise its rows */
   bool stacked;        /* that axis runs through the units twice: gate's, then up's */
@@ -20,6 +21,7 @@ typedef struct tilemlp_layer_facts {
   int64_t units;
   int64_t unit_alignment;     /* a slice is a multiple of this many units */
   bool needs_forward_weights; /* backward must see the very values that forward projected with */
+  const char *why_not_split;  /* over a tensor axis; NULL if it can be */
   tilemlp_tile_policy tile;
   int64_t keep; /* bytes, TILEMLP_KEEP_NONE or TILEMLP_KEEP_ALL */
   tilemlp_param_facts params[TILEMLP_MAX_PARAMS];

@@ -40,6 +40,10 @@ static tilemlp_status open_for_this_rank(const tilemlp_ranks *ranks, tilemlp_kin
                          kind->info.name, kind->info.target, transport->device->target);
   }
   if (!ranks->exchange) return tilemlp_ok();
+  if (kind->facts.why_not_split) {
+    return tilemlp_error(TILEMLP_UNSUPPORTED, "config.tensor cannot split %s: %s", kind->info.name,
+                         kind->facts.why_not_split);
+  }
   int64_t units = 0;
   TILEMLP_TRY(ranks->splitter->count_units(&transport->config.tensor, &kind->facts, &units));
   return tilemlp_open_kind(kind, &transport->config, units);
@@ -88,6 +92,22 @@ static tilemlp_status check_names(const tilemlp_kind *kind, const tilemlp_mlp_op
   return tilemlp_ok();
 }
 
+/* NF4's codes are frozen, and are held and gathered as if each four were one bf16. */
+enum { CODES_PER_ELEMENT = 4 };
+
+static tilemlp_status check_codes(const tilemlp_mlp_options *options, const char *name, int param,
+                                  tilemlp_shape shape) {
+  const char *weight = tilemlp_param_name((tilemlp_param)param);
+  if (options->grads[param]) {
+    return tilemlp_error(TILEMLP_BAD_ARGUMENT,
+                         "%s.%s is given a gradient buffer, but NF4 weights are frozen", name,
+                         weight);
+  }
+  if (shape.rows * shape.cols % CODES_PER_ELEMENT == 0) return tilemlp_ok();
+  return tilemlp_error(TILEMLP_UNSUPPORTED, "%s.%s is NF4, and so needs a multiple of %d elements",
+                       name, weight, CODES_PER_ELEMENT);
+}
+
 static tilemlp_parameter draft_weight(const tilemlp_ranks *ranks, const addition *added,
                                       const tilemlp_mlp *mlp, int param, tilemlp_shape whole) {
   const tilemlp_ranks_config *config = &ranks->transport.config;
@@ -95,19 +115,21 @@ static tilemlp_parameter draft_weight(const tilemlp_ranks *ranks, const addition
   const tilemlp_mlp_options *options = &added->options;
   char name[2 * TILEMLP_NAME_BYTES];
   (void)snprintf(name, sizeof name, "%s.%s", mlp->name, tilemlp_param_name((tilemlp_param)param));
+  const tilemlp_dtype dtype = kind->facts.params[param].dtype;
+  const tilemlp_shape codes = {1, whole.rows * whole.cols / CODES_PER_ELEMENT};
   tilemlp_parameter draft = tilemlp_draft(config, &(tilemlp_parameter_options){
                                                       .name = name,
                                                       .values = options->weights[param],
-                                                      .shape = whole,
-                                                      .dtype = kind->info.dtype,
-                                                      .frozen = options->frozen[param],
+                                                      .shape = dtype ? whole : codes,
+                                                      .dtype = dtype ? dtype : TILEMLP_BF16,
+                                                      .frozen = options->frozen[param] || !dtype,
                                                       .grad = options->grads[param],
                                                       .distinct = options->distinct,
                                                   });
   draft.of_mlp = true;
   draft.mlp_carry = config->lasting_carry && tilemlp_dtype_bytes(draft.grad_dtype) == 2;
   if (!options->frozen[param]) draft.carry = options->carries[param];
-  if (ranks->fsdp && added->format != TILEMLP_GATHER_DTYPE) {
+  if (ranks->fsdp && added->format != TILEMLP_GATHER_DTYPE && dtype) {
     const tilemlp_codec *codec = added->backends.codec;
     draft.format = codec->choose(added->format, &kind->facts, param, kind->info.shapes[param].cols,
                                  options->no_dx);
@@ -118,12 +140,17 @@ static tilemlp_parameter draft_weight(const tilemlp_ranks *ranks, const addition
 }
 
 static tilemlp_status add_weights(tilemlp_ranks *ranks, const addition *added, tilemlp_mlp *mlp) {
-  TILEMLP_TRY(check_names(&ranks->kinds.list[mlp->kind], &added->options, mlp->name));
+  const tilemlp_kind *kind = &ranks->kinds.list[mlp->kind];
+  TILEMLP_TRY(check_names(kind, &added->options, mlp->name));
   const tilemlp_config whole = added->bundle.config(0);
   tilemlp_parameter drafts[TILEMLP_MAX_PARAMS];
   int count = 0;
   for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) {
-    if (whole.shapes[i].rows) drafts[count++] = draft_weight(ranks, added, mlp, i, whole.shapes[i]);
+    if (!whole.shapes[i].rows) continue;
+    if (kind->facts.params[i].dtype == TILEMLP_NONE) {
+      TILEMLP_TRY(check_codes(&added->options, mlp->name, i, whole.shapes[i]));
+    }
+    drafts[count++] = draft_weight(ranks, added, mlp, i, whole.shapes[i]);
   }
   int32_t numbers[TILEMLP_MAX_PARAMS] = {0};
   TILEMLP_TRY(tilemlp_register(ranks, drafts, count, added->options.group, numbers));
