@@ -74,6 +74,53 @@ describe("a config.json", function()
     scratch:succeeds("tilemlp generate imported.lua -o bundle --check")
   end)
 
+  -- stylua: ignore
+  for _, case in ipairs({
+    { "qwen3_moe", '"num_experts": 16, "moe_intermediate_size": 8, "mlp_only_layers": [0]',
+      { intermediate = 8, layout = "stacked" } },
+    { "deepseek_v3", '"n_routed_experts": 16, "moe_intermediate_size": 8', { intermediate = 8 } },
+    { "mixtral", '"num_local_experts": 16', { intermediate = 96, layout = "stacked" } },
+    { "gpt_oss", '"num_local_experts": 16', { layout = "interleaved", bias = true } },
+    { "nemotron_h", '"n_routed_experts": 16, "moe_intermediate_size": 8, "moe_latent_size": 32, '
+      .. '"hybrid_override_pattern": "ME-"', { gated = false, layout = "separate", hidden = 32 } },
+    { "gemma4_text", '"enable_moe_block": true, "num_experts": 16, "moe_intermediate_size": 8',
+      { intermediate = 8, activation = "gelu_tanh" } },
+  }) do
+    it("reads the experts of " .. case[1], function()
+      write(case[1], SIZES .. ', "num_experts_per_tok": 3, ' .. case[2])
+      local spec = scratch:explain("config.json --experts")
+      assert.same({ count = 16, top_k = 3 }, spec.experts)
+      for key, expected in pairs(case[3]) do
+        assert.equal(expected, spec[key], key)
+      end
+      assert.is_nil(scratch:explain("config.json").experts)
+    end)
+  end
+
+  it("has experts by default in every family that is a mixture", function()
+    for model_type, family in pairs(families.text) do
+      local section = { model_type = model_type, num_experts_per_tok = 1 }
+      local given = import({ model_type = "llava", text_config = section }, nil, true)
+      assert.equal(family.has_dense ~= nil, given ~= nil, model_type)
+      assert.is_true(given == nil or assert(tilemlp.load(given)).experts.count >= 8)
+    end
+  end)
+
+  it("is refused with --experts if it has none, too many, or does not say how many", function()
+    write("llama", SIZES)
+    scratch:fails("tilemlp import . --experts", "this llama model has no routed experts")
+    write("nemotron_h", SIZES .. ', "hybrid_override_pattern": "M-"')
+    scratch:fails("tilemlp import . --experts", "no routed experts")
+    write("mixtral", SIZES .. ', "num_local_experts": 2048')
+    scratch:fails("tilemlp import . --experts", "num_local_experts: ", "num_experts_per_tok: miss")
+    local share = scratch:explain("config.json --experts --set experts.count=64")
+    assert.same({ count = 64, top_k = 2 }, share.experts)
+    write("llama4_text", SIZES .. ', "num_local_experts": 4, "num_experts_per_tok": 2')
+    scratch:fails("tilemlp import . --experts", "weights an expert's input")
+    scratch:fails("tilemlp explain llama3_8b --experts", "this spec has none")
+    scratch:fails("tilemlp run llama3_8b --target cpu --routing uneven", "needs a spec with experts")
+  end)
+
   it("takes Infinity as no limit, however Python wrote it, and refuses NaN", function()
     for _, limit in ipairs({ "Infinity", '{"__float__": "Infinity"}', "1e999" }) do
       local text = '"a": "NaN \\" Infinity \\\\", '

@@ -30,6 +30,8 @@ local write_spec = require("tilemlp.spec.write")
 ---@field tokens? string
 ---@field ranks? string
 ---@field path? string
+---@field experts? boolean
+---@field routing? "even"|"uneven"
 
 ---@type table<string, fun(arguments: tilemlp.Arguments)>
 local commands = {}
@@ -72,11 +74,13 @@ function commands.run(arguments)
     system.fail("--target cuda needs nvcc: put it on PATH, or set CUDA_HOME")
   elseif target == "cpu" and arguments.path == "fused" then
     system.fail("--path fused needs --target cuda and a Hopper GPU")
+  elseif arguments.routing and not spec.experts then
+    system.fail("--routing needs a spec with experts; for a config, add --experts")
   end
   build.in_folder(arguments.output, function(path)
     local ranks = tonumber(arguments.ranks or "1") --[[@as integer]]
     local command = system.expect(sharding.check_command(spec, path, ranks))
-    for _, option in ipairs({ "tokens", "path" }) do
+    for _, option in ipairs({ "tokens", "path", "routing" }) do
       if arguments[option] then
         table.insert(command, "--" .. option)
         table.insert(command, arguments[option])

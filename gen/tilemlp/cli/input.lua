@@ -85,7 +85,7 @@ local function from_config(path, source, arguments)
   for _, setting in ipairs(arguments.set) do
     overridden[setting:match("^%s*([%w_]*)")] = true
   end
-  local given, remarks = import(decode(path, source), overridden)
+  local given, remarks = import(decode(path, source), overridden, arguments.experts)
   local problems = path .. ": " .. table.concat(remarks, "\n" .. path .. ": ")
   return check(system.expect(given, problems), path, arguments), remarks
 end
@@ -107,7 +107,12 @@ end
 function input.spec(arguments)
   local path, source = read_source(arguments)
   if not is_config(path, source) then
-    return check(source, path, arguments)
+    local spec = check(source, path, arguments)
+    if arguments.experts and not spec.experts then
+      local advice = "give it experts = { count = N, top_k = K }, or name a config.json"
+      system.fail(path .. ": --experts: this spec has none; " .. advice)
+    end
+    return spec
   end
   local spec, notes = from_config(path, source, arguments)
   for _, note in ipairs(notes) do

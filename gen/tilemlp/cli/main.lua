@@ -10,6 +10,7 @@ local EXAMPLES = [[
 Examples:
    tilemlp run smollm2_135m                         check and time a shipped spec
    tilemlp run models/Llama-3.2-1B --tokens 512     likewise, a model's MLP
+   tilemlp run models/Qwen3-30B-A3B --experts       likewise, its routed experts
    tilemlp import models/Llama-3.2-1B > mlp.lua     start a spec from its config.json
    tilemlp explain mlp.lua --set tile.rows=512      show the spec and its program
    tilemlp tune mlp.lua --tokens 16384              find its fastest kernels on this GPU
@@ -69,6 +70,7 @@ local function new_parser()
       :option("--set", "Override a key, as in tile.rows=512. May be repeated.")
       :argname("KEY=VALUE")
       :count("*")
+    command:flag("--experts", "Take a config's routed experts, as one layer.")
     return command
   end
   local function add_output_options(command, help)
@@ -105,6 +107,10 @@ local function new_parser()
     :option("--path", "Force the fused kernels, or cuBLAS and CBLAS.")
     :argname("auto|fused|library")
     :convert(checked("--path", values.choice({ "auto", "fused", "library" })))
+  run
+    :option("--routing", "How tokens are spread over experts. Default: even.")
+    :argname("even|uneven")
+    :convert(checked("--routing", values.choice({ "even", "uneven" })))
 
   local tune = add_command("tune", "Time kernel configurations on this GPU, and name the best.")
   add_output_options(tune, "Keep the candidates' bundles here. Default: a temporary folder.")

@@ -1,5 +1,6 @@
 -- From a decoded config.json to a spec's table, by the model's family. Text from a config is only
 -- ever looked up, never copied into the spec.
+local experts = require("tilemlp.import.experts")
 local families = require("tilemlp.import.families")
 local schema = require("tilemlp.spec.schema")
 local text = require("tilemlp.text")
@@ -11,6 +12,8 @@ local values = require("tilemlp.spec.values")
 ---@field values table
 ---@field prefix string of its keys in messages
 ---@field family tilemlp.Family
+---@field family_name string
+---@field routed? boolean the layer is all of the routed experts
 ---@field notes string[] what a user should know about the reading
 ---@field problems string[]
 ---@field overridden table<string, any> the spec's keys that the user gives, and the config need not
@@ -119,8 +122,19 @@ end
 
 --- transformers omits a size only from a nested config, and only if it is the default. A size
 --- that is missing elsewhere means a broken file.
----@param spec_key "hidden"|"intermediate"
 ---@param keys string|string[] alternatives, with the usual one last
+---@param default? integer
+function Config:assume(keys, default)
+  local usual = type(keys) == "table" and keys[#keys] or keys --[[@as string]]
+  if self.prefix == "" or not default then
+    self:fail(usual, "missing; expected a whole number")
+  else
+    self:note(("%s%s is not given; its default is %d."):format(self.prefix, usual, default))
+  end
+end
+
+---@param spec_key "hidden"|"intermediate"
+---@param keys string|string[]
 ---@param default integer
 ---@return integer
 function Config:size(spec_key, keys, default)
@@ -129,11 +143,7 @@ function Config:size(spec_key, keys, default)
   elseif self:find(keys) then
     return self:read(keys, default, width_reader(spec_key))
   end
-  local usual = type(keys) == "table" and keys[#keys] or keys --[[@as string]]
-  if self.prefix == "" then
-    self:fail(usual, "missing; expected a whole number")
-  end
-  self:note(("%s%s is not given; its default is %d."):format(self.prefix, usual, default))
+  self:assume(keys, default)
   return default
 end
 
@@ -151,17 +161,19 @@ function Config:refuse_varying_layers()
   end
 end
 
---- The family's own fields, or an expert's where the model has no dense MLP.
+--- The family's own fields, or an expert's where those are asked for or there is no dense MLP.
 ---@return tilemlp.Family
 function Config:choose_mlp()
   local family = self.family
-  if not family.has_dense then
-    return family
-  elseif family.has_dense(self) then
-    self:note("A mixture of experts: this is the MLP of its dense layers.")
-    return family
+  if not self.routed then
+    if not family.has_dense then
+      return family
+    elseif family.has_dense(self) then
+      self:note("A mixture of experts: this is the MLP of its dense layers.")
+      return family
+    end
+    self:note("A mixture of experts with no dense layer: this is one routed expert.")
   end
-  self:note("A mixture of experts with no dense layer: this is one routed expert.")
   return setmetatable({}, {
     __index = function(_, field)
       local own = (family.expert or {})[field]
@@ -191,6 +203,9 @@ function Config:to_spec()
   end
   if mlp.adjust then
     mlp.adjust(spec, self)
+  end
+  if self.routed then
+    experts.add(spec, self)
   end
   if self:number(mlp.dropout_key, 0) > 0 then
     self:note("The model has dropout inside its MLP, which this layer leaves out.")
@@ -250,23 +265,29 @@ end
 
 ---@param document table a config.json, with nulls left out
 ---@param overridden? table<string, any> the spec's keys that the caller will replace
+---@param routed? boolean take the routed experts, and not the dense MLP
 ---@return table? spec as a user would write it, not yet checked
 ---@return string[] remarks notes on the spec, or the problems if there is none
-return function(document, overridden)
+return function(document, overridden, routed)
   local model_type, section, prefix = document.model_type, document, ""
   local text_type = families.multimodal[model_type]
   if text_type and type(document.text_config) == "table" then
     section, prefix = document.text_config, "text_config."
   end
   local own_type = section.model_type
-  local family = families.text[families.multimodal[own_type] or own_type or text_type]
+  local family_name = families.multimodal[own_type] or own_type or text_type
+  local family = families.text[family_name]
   if not family then
     return nil, { refuse_unknown(section, prefix .. "model_type") }
   end
 
   local config = { values = section, prefix = prefix, family = family, notes = {}, problems = {} }
   config.overridden, config.asked = overridden or {}, {}
+  config.family_name, config.routed = family_name, routed
   setmetatable(config, Config)
+  if routed and not experts.exist(config) then
+    return nil, { ("--experts: this %s model has no routed experts"):format(family_name) }
+  end
   if text_type then
     config:note("A multimodal model: this is the MLP of its language model.")
   end

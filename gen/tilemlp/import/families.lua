@@ -245,7 +245,9 @@ families.text = {
   gemma = like(GEMMA, 3072, 24576, { activation_key = "hidden_act", adjust = adjust_gemma }),
   gemma2 = like(GEMMA, 2304, 9216),
   gemma3_text = like(GEMMA, 2304, 9216),
-  gemma4_text = like(GEMMA, 2304, 9216, { adjust = adjust_gemma4 }),
+  gemma4_text = like(GEMMA, 2304, 9216, {
+    adjust = adjust_gemma4, expert = expert(704, { adjust = false }),
+  }),
   glm = like(STACKED, 4096, 13696),
   glm4 = like(STACKED, 4096, 13696),
   glm4_moe = like(DEEPSEEK, 4096, 10944, { leading_dense = 1, expert = expert(1408) }),
