@@ -7,6 +7,9 @@
 #define HIDDEN ((int64_t)LAYER_HIDDEN)
 #define UNITS ((int64_t)LAYER_INTERMEDIATE)
 
+/* Units are numbered on through all experts. */
+enum { EXPERTS = LAYER_EXPERTS ? LAYER_EXPERTS : 1, TOP_K = LAYER_TOP_K };
+
 /* Each unit of the intermediate dimension has one vector of HIDDEN weights in each role. */
 typedef enum role { GATE, UP, DOWN, ROLES } role;
 #define FIRST_ROLE (LAYER_GATED ? GATE : UP)
@@ -24,11 +27,14 @@ typedef struct place {
   int64_t bias_index; /* not for DOWN, whose bias belongs to no unit */
 } place;
 
-static place place_of(role user, int64_t unit) {
+static place place_of(role user, int64_t any_unit) {
+  const int64_t expert = any_unit / UNITS;
+  const int64_t unit = any_unit % UNITS;
   const role owner = owner_of(user);
   if (owner == DOWN) {
-    return LAYER_IN_OUT ? (place){.weight = TILEMLP_DOWN, .start = unit * HIDDEN, .step = 1}
-                        : (place){.weight = TILEMLP_DOWN, .start = unit, .step = UNITS};
+    return (place){.weight = TILEMLP_DOWN,
+                   .start = (expert * UNITS * HIDDEN) + (LAYER_IN_OUT ? unit * HIDDEN : unit),
+                   .step = LAYER_IN_OUT ? 1 : UNITS};
   }
 #if LAYER_STACKED || LAYER_INTERLEAVED
   const int64_t outputs = 2 * UNITS;
@@ -41,9 +47,9 @@ static place place_of(role user, int64_t unit) {
   place found = owner == UP ? (place){.weight = TILEMLP_UP, .bias = TILEMLP_UP_BIAS}
                             : (place){.weight = TILEMLP_GATE, .bias = TILEMLP_GATE_BIAS};
 #endif
-  found.start = LAYER_IN_OUT ? output : output * HIDDEN;
+  found.start = (expert * outputs * HIDDEN) + (LAYER_IN_OUT ? output : output * HIDDEN);
   found.step = LAYER_IN_OUT ? outputs : 1;
-  found.bias_index = output;
+  found.bias_index = (expert * outputs) + output;
   return found;
 }
 

@@ -1,7 +1,8 @@
 /* The layer in float64, one token and one unit at a time.
  *
  * A few tokens against every unit give whole rows of y and dx, and a few units against every token
- * give whole slices of the weights' gradients. So the check stays quick at any size.
+ * give whole slices of the weights' gradients. So the check stays quick at any size. With experts
+ * a token meets only the units of its own, times their routing weight.
  *
  * The gradient of a factor that all units share sums over every token and every unit. So it is
  * checked in a second step, in which only those few tokens have a dy. */
@@ -9,7 +10,7 @@
 #define TILEMLP_CHECK_REFERENCE_H
 
 #include "check/host.h"
-#include "check/layout.h"
+#include "check/routing.h"
 #include "check/slopes.h"
 
 enum { MIN_SAMPLES = 4, MAX_SAMPLES = 256, ROUNDED_LENGTH = LAYER_FP8 ? LAYER_HIDDEN : 1 };
@@ -19,6 +20,7 @@ typedef double hidden_vector[LAYER_HIDDEN];
 
 typedef struct problem {
   int64_t tokens;
+  routing_kind routing;
   random_tensor x, dy, params[TILEMLP_MAX_PARAMS];
   bool *left_out;               /* per token: it came near a kink, so its row of dy is zero */
   hidden_vector *shared[ROLES]; /* the adapters' shared factors times their scale, by rank */
@@ -31,6 +33,9 @@ typedef struct token_rows {
 
   /* Of the inputs: x or dy times the shared factor. Of the results: sums of the units' own. */
   double low[ROLES][MOST_RANK], low_squares[ROLES];
+
+  route way;                                   /* of the inputs */
+  double routing_grad[TOP_K], routing_squares; /* of the results, with the size of its terms */
 } token_rows;
 
 /* A unit's parameters, or their gradients. */
@@ -49,7 +54,7 @@ typedef struct reference {
   samples tokens, units;
   token_rows *token_inputs, *token_results; /* per sampled token */
   unit_slices *unit_params, *unit_grads;    /* per sampled unit; a tie's terms are its owner's */
-  double down_bias_grad[LAYER_HIDDEN];
+  hidden_vector *down_bias_grad;            /* per expert */
 
   /* Of the second step. A gradient may have few terms, which cancel more than their errors do. */
   bool *unsampled; /* per token: its row of dy is zero */
@@ -115,6 +120,7 @@ static void draw_token(const problem *inputs, int64_t token, token_rows *rows) {
     rows->forward[h] = value_at(&inputs->x, (token * HIDDEN) + h);
     rows->backward[h] = value_at(&inputs->dy, (token * HIDDEN) + h);
   }
+  rows->way = draw_route(inputs->routing, token);
   if (follows_rounding()) round_row(rows->rounded, rows->forward);
   for (role r = FIRST_ROLE; r < ROLES; r++) {
     for (int64_t k = 0; k < rank_of(r); k++) {
@@ -140,10 +146,12 @@ static void draw_unit(const problem *inputs, int64_t unit, unit_slices *slices) 
   }
 }
 
-/* Where a token meets a unit: dG, dU and, for DOWN, A times the output scale. */
+/* Where a token meets a unit: dG, dU and, for DOWN, A times the output scale. All three
+ * are times the routing weight. */
 typedef struct meeting {
   double factors[ROLES];
   bool near_kink;
+  double routing_grad;
 } meeting;
 
 static double adapt(const token_rows *token, const unit_slices *unit, role r) {
@@ -159,7 +167,7 @@ static double project(const token_rows *token, const unit_slices *unit, role r, 
                   : dot(input_of(token, r), unit->weights[r]));
 }
 
-static meeting meet(const token_rows *token, const unit_slices *unit) {
+static meeting meet(const token_rows *token, const unit_slices *unit, double weight) {
   const double gate = project(token, unit, GATE, false);
   const double up = project(token, unit, UP, false);
   const double grad = LAYER_OUTPUT_SCALE * project(token, unit, DOWN, false);
@@ -167,8 +175,18 @@ static meeting meet(const token_rows *token, const unit_slices *unit) {
                           ? slopes_on_side(gate, up, project(token, unit, GATE, true),
                                            project(token, unit, UP, true))
                           : slopes_at(gate, up);
-  return (meeting){{grad * here.by_gate, grad * here.by_up, LAYER_OUTPUT_SCALE * here.value},
-                   !LAYER_FP8 && near_kink(gate, up, here)};
+  return (meeting){{weight * grad * here.by_gate, weight * grad * here.by_up,
+                    weight * LAYER_OUTPUT_SCALE * here.value},
+                   !LAYER_FP8 && near_kink(gate, up, here),
+                   grad * here.value};
+}
+
+static void add_routing_term(token_rows *sums, const route *way, int64_t expert, double term) {
+  for (int k = 0; k < TOP_K; k++) {
+    if (way->experts[k] != expert) continue;
+    sums->routing_grad[k] += term;
+    sums->routing_squares += term * term;
+  }
 }
 
 /* The sampled tokens, against a share of all units. */
@@ -179,9 +197,15 @@ static void sum_over_units(const share *part) {
   token_rows *sums = allocate_zeros(count, sizeof *sums);
   bool kinked[MAX_SAMPLES] = {0};
   for (int64_t index = part->begin; index < part->end; index++) {
-    draw_unit(exact->inputs, index, unit);
+    bool drawn = false;
     for (int64_t i = 0; i < count; i++) {
-      const meeting met = meet(&exact->token_inputs[i], unit);
+      const token_rows *token = &exact->token_inputs[i];
+      const double weight = weight_for(&token->way, index / UNITS);
+      if (weight == 0) continue;
+      if (!drawn) draw_unit(exact->inputs, index, unit);
+      drawn = true;
+      const meeting met = meet(token, unit, weight);
+      add_routing_term(&sums[i], &token->way, index / UNITS, met.routing_grad);
       kinked[i] |= met.near_kink;
       for (role r = FIRST_ROLE; r < ROLES; r++) {
         add_scaled(r == DOWN ? sums[i].forward : sums[i].backward, met.factors[r],
@@ -202,6 +226,8 @@ static void sum_over_units(const share *part) {
       for (int64_t k = 0; k < rank_of(r); k++) results->low[r][k] += sums[i].low[r][k];
       results->low_squares[r] += sums[i].low_squares[r];
     }
+    for (int k = 0; k < TOP_K; k++) results->routing_grad[k] += sums[i].routing_grad[k];
+    results->routing_squares += sums[i].routing_squares;
     exact->inputs->left_out[exact->tokens.indices[i]] |= kinked[i];
   }
   pthread_mutex_unlock(part->lock);
@@ -227,17 +253,24 @@ static void sum_over_tokens(const share *part) {
   bool *left_out = exact->inputs->left_out;
   token_rows *token = allocate_zeros(1, sizeof *token);
   unit_slices *sums = allocate_zeros(count, sizeof *sums);
-  double *dy_sum = allocate_zeros(HIDDEN, sizeof *dy_sum);
+  hidden_vector *dy_sums = allocate_zeros(EXPERTS, sizeof *dy_sums);
   for (int64_t index = part->begin; index < part->end; index++) {
     meeting met[MAX_SAMPLES];
+    int64_t met_units[MAX_SAMPLES];
+    int64_t meetings = 0;
     draw_token(exact->inputs, index, token);
     for (int64_t i = 0; i < count; i++) {
-      met[i] = meet(token, &exact->unit_params[i]);
-      left_out[index] |= met[i].near_kink;
+      const double weight = weight_for(&token->way, exact->units.indices[i] / UNITS);
+      if (weight == 0) continue;
+      met[meetings] = meet(token, &exact->unit_params[i], weight);
+      left_out[index] |= met[meetings].near_kink;
+      met_units[meetings++] = i;
     }
     if (left_out[index]) continue;
-    for (int64_t i = 0; i < count; i++) add_token_terms(&sums[i], token, &met[i]);
-    add_scaled(dy_sum, 1, token->backward);
+    for (int64_t i = 0; i < meetings; i++) add_token_terms(&sums[met_units[i]], token, &met[i]);
+    for (int k = 0; k < TOP_K; k++) {
+      add_scaled(dy_sums[token->way.experts[k]], token->way.weights[k], token->backward);
+    }
   }
   pthread_mutex_lock(part->lock);
   for (int64_t i = 0; i < count; i++) {
@@ -247,9 +280,11 @@ static void sum_over_tokens(const share *part) {
       for (int64_t k = 0; k < rank_of(r); k++) exact->unit_grads[i].own[r][k] += sums[i].own[r][k];
     }
   }
-  add_scaled(exact->down_bias_grad, LAYER_OUTPUT_SCALE, dy_sum);
+  for (int expert = 0; expert < EXPERTS; expert++) {
+    add_scaled(exact->down_bias_grad[expert], LAYER_OUTPUT_SCALE, dy_sums[expert]);
+  }
   pthread_mutex_unlock(part->lock);
-  free(dy_sum);
+  free(dy_sums);
   free(sums);
   free(token);
 }
@@ -286,6 +321,17 @@ static void add_shared_terms(reference *exact, int64_t sample) {
   }
 }
 
+static void add_down_bias(const problem *inputs, const token_rows *token, token_rows *results) {
+  for (int k = 0; k < TOP_K; k++) {
+    for (int64_t h = 0; h < HIDDEN; h++) {
+      const int64_t index = (token->way.experts[k] * HIDDEN) + h;
+      const double bias = LAYER_OUTPUT_SCALE * value_at(&inputs->params[TILEMLP_DOWN_BIAS], index);
+      results->forward[h] += token->way.weights[k] * bias;
+      results->routing_grad[k] += token->backward[h] * bias;
+    }
+  }
+}
+
 /* Also fills inputs->left_out, so it comes before dy is uploaded. */
 static reference *compute_reference(problem *inputs) {
   reference *exact = allocate_zeros(1, sizeof *exact);
@@ -296,8 +342,9 @@ static reference *compute_reference(problem *inputs) {
   for (role r = FIRST_ROLE; r < ROLES; r++) {
     exact->shared_grads[r] = allocate_zeros(rank_of(r), sizeof(hidden_vector));
   }
-  exact->tokens = choose_samples(inputs->tokens, UNITS);
-  exact->units = choose_samples(UNITS, inputs->tokens);
+  exact->tokens = choose_samples(inputs->tokens, TOP_K * UNITS);
+  exact->units = choose_samples(EXPERTS * UNITS, inputs->tokens * TOP_K / EXPERTS);
+  exact->down_bias_grad = allocate_zeros(EXPERTS, sizeof(hidden_vector));
   exact->token_inputs = allocate_zeros(exact->tokens.count, sizeof(token_rows));
   exact->token_results = allocate_zeros(exact->tokens.count, sizeof(token_rows));
   exact->unit_params = allocate_zeros(exact->units.count, sizeof(unit_slices));
@@ -309,17 +356,17 @@ static reference *compute_reference(problem *inputs) {
     draw_unit(inputs, exact->units.indices[i], &exact->unit_params[i]);
   }
 
-  in_parallel(sum_over_units, exact, UNITS);
+  in_parallel(sum_over_units, exact, EXPERTS * UNITS);
   in_parallel(sum_over_tokens, exact, inputs->tokens);
 
   for (int64_t i = 0; i < exact->tokens.count; i++) {
     token_rows *results = &exact->token_results[i];
     add_shared_terms(exact, i);
-    for (int64_t h = 0; h < HIDDEN; h++) {
-      const double bias = LAYER_BIAS ? value_at(&inputs->params[TILEMLP_DOWN_BIAS], h) : 0;
-      results->forward[h] += LAYER_OUTPUT_SCALE * bias;
-      if (inputs->left_out[exact->tokens.indices[i]]) results->backward[h] = 0;
-    }
+    if (LAYER_BIAS) add_down_bias(inputs, &exact->token_inputs[i], results);
+    if (!inputs->left_out[exact->tokens.indices[i]]) continue;
+    memset(results->backward, 0, sizeof results->backward);
+    memset(results->routing_grad, 0, sizeof results->routing_grad);
+    results->routing_squares = 0;
   }
   return exact;
 }
@@ -330,6 +377,7 @@ static void free_reference(reference *exact) {
     free(exact->shared_grads[r]);
   }
   free(exact->unsampled);
+  free(exact->down_bias_grad);
   free(exact->token_inputs);
   free(exact->token_results);
   free(exact->unit_params);

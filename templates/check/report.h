@@ -42,12 +42,31 @@ static void print_adapters(void) {
   printf("\n");
 }
 
+static void print_routing(routing_kind kind, int64_t tokens) {
+  if (!LAYER_EXPERTS) return;
+  int64_t rows[EXPERTS] = {0};
+  for (int64_t token = 0; token < tokens; token++) {
+    const route way = draw_route(kind, token);
+    for (int k = 0; k < TOP_K; k++) rows[way.experts[k]]++;
+  }
+  int64_t least = rows[0];
+  int64_t most = rows[0];
+  for (int expert = 0; expert < EXPERTS; expert++) {
+    least = clamp(least, 0, rows[expert]);
+    most = clamp(most, rows[expert], INT64_MAX);
+  }
+  print_label("experts");
+  printf("%d of %d for each token; %s routing, with %" PRId64 " to %" PRId64 " rows an expert\n",
+         TOP_K, EXPERTS, kind == EVEN_ROUTING ? "even" : "uneven", least, most);
+}
+
 static void print_plan(const tilemlp_context_info *layer, const tilemlp_plan_info *plan,
-                       int64_t tokens) {
+                       int64_t tokens, routing_kind routing) {
   printf("%s on %s: %" PRId64 " x %" PRId64 ", %s, %s%s, %" PRId64 " tokens\n", layer->name,
          layer->target, HIDDEN, UNITS, LAYER_ACTIVATION_NAME, tilemlp_dtype_name(layer->dtype),
          LAYER_FP8 ? " with FP8 products" : "", tokens);
   print_adapters();
+  print_routing(routing, tokens);
   print_label("path");
   printf("%s", plan->path == TILEMLP_PATH_FUSED ? "fused" : "library");
   if (layer->why_not_fused) printf(" (%s)", layer->why_not_fused);

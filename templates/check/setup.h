@@ -2,11 +2,12 @@
 #ifndef TILEMLP_CHECK_SETUP_H
 #define TILEMLP_CHECK_SETUP_H
 
-#include "check/adapters.h"
+#include "check/experts.h"
 #include "check/report.h"
 
 static _Noreturn void refuse(const char *argument, const char *why) {
-  const char *usage = "check [--tokens N] [--path auto|fused|library] [--seconds S]";
+  const char *usage = "check [--tokens N] [--path auto|fused|library] [--seconds S]"
+                      " [--routing even|uneven]";
   (void)fprintf(stderr, "check: %s: %s\nusage: %s\n", argument, why, usage);
   exit(2);
 }
@@ -17,7 +18,7 @@ static int64_t default_tokens(void) {
   return 32768;
 #else
   int64_t tokens = 8192;
-  while (tokens > 128 && (double)tokens * HIDDEN * UNITS > 8e9) tokens /= 2;
+  while (tokens > 128 && (double)tokens * TOP_K * HIDDEN * UNITS > 8e9) tokens /= 2;
   return tokens;
 #endif
 }
@@ -37,6 +38,13 @@ static tilemlp_path parse_path(const char *text) {
   refuse("--path", "expected auto, fused or library");
 }
 
+static routing_kind parse_routing(const char *text) {
+  if (!LAYER_EXPERTS) refuse("--routing", "the layer has no experts");
+  if (strcmp(text, "even") == 0) return EVEN_ROUTING;
+  if (strcmp(text, "uneven") == 0) return UNEVEN_ROUTING;
+  refuse("--routing", "expected even or uneven");
+}
+
 static double parse_seconds(const char *text) {
   char *end = NULL;
   const double seconds = strtod(text, &end);
@@ -47,15 +55,19 @@ static double parse_seconds(const char *text) {
 }
 
 /* `seconds` changes only if the arguments give it. It is NULL for a check that cannot take it. */
-static tilemlp_plan_options parse_arguments(int argc, char **argv, double *seconds) {
+static tilemlp_plan_options parse_arguments(int argc, char **argv, routing_kind *routing,
+                                            double *seconds) {
   tilemlp_plan_options options = TILEMLP_INIT(tilemlp_plan_options);
   options.tokens = default_tokens();
+  *routing = EVEN_ROUTING;
   for (int i = 1; i < argc; i += 2) {
     const char *value = i + 1 < argc ? argv[i + 1] : "";
     if (strcmp(argv[i], "--tokens") == 0) {
       options.tokens = parse_tokens(value);
     } else if (strcmp(argv[i], "--path") == 0) {
       options.path = parse_path(value);
+    } else if (strcmp(argv[i], "--routing") == 0) {
+      *routing = parse_routing(value);
     } else if (strcmp(argv[i], "--seconds") == 0) {
       if (!seconds) refuse("--seconds", "only the check of a single process takes it");
       *seconds = parse_seconds(value);
@@ -67,9 +79,10 @@ static tilemlp_plan_options parse_arguments(int argc, char **argv, double *secon
 }
 
 /* Scaled so that the pre-activations have about unit variance, and an adapter adds a quarter. */
-static problem *draw_problem(const tilemlp_shape *shapes, int64_t tokens) {
+static problem *draw_problem(const tilemlp_shape *shapes, int64_t tokens, routing_kind routing) {
   problem *inputs = allocate_zeros(1, sizeof *inputs);
   inputs->tokens = tokens;
+  inputs->routing = routing;
   inputs->left_out = allocate_zeros(tokens, sizeof(bool));
   seed_tensor(&inputs->x, TILEMLP_MAX_PARAMS, 1);
   seed_tensor(&inputs->dy, TILEMLP_MAX_PARAMS + 1, 1);

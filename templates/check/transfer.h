@@ -102,7 +102,7 @@ static expectation expect_gradient(const reference *exact, tilemlp_param param) 
   if (is_factor(param)) return expect_factor_gradient(exact, param);
   expectation all = {0};
   if (param == TILEMLP_DOWN_BIAS) {
-    expect(&all, (expected_slice){0, 1, HIDDEN, exact->down_bias_grad});
+    expect(&all, (expected_slice){0, 1, EXPERTS * HIDDEN, (double *)exact->down_bias_grad});
   }
   for (role r = FIRST_ROLE; r < ROLES; r++) {
     if (owner_of(r) != r) continue;

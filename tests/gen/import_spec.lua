@@ -118,7 +118,10 @@ describe("a config.json", function()
     write("llama4_text", SIZES .. ', "num_local_experts": 4, "num_experts_per_tok": 2')
     scratch:fails("tilemlp import . --experts", "weights an expert's input")
     scratch:fails("tilemlp explain llama3_8b --experts", "this spec has none")
-    scratch:fails("tilemlp run llama3_8b --target cpu --routing uneven", "needs a spec with experts")
+    scratch:fails(
+      "tilemlp run llama3_8b --target cpu --routing uneven",
+      "needs a spec with experts"
+    )
   end)
 
   it("takes Infinity as no limit, however Python wrote it, and refuses NaN", function()
