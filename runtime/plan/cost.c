@@ -77,17 +77,12 @@ static double makespan(const launch *from, double workers, double *busy) {
   return end;
 }
 
-static double launch_cost(const launch *from, const tilemlp_machine *machine) {
-  double busy = 0;
-  const double end = makespan(from, (double)machine->workers, &busy);
-  return (from->launches * machine->launch_seconds) + busy + (IDLE_COST * (end - busy)) +
-         (from->bytes / machine->bytes_per_second);
-}
-
-/* Every tile is taken to have the same share of kept tokens. */
-static double tile_cost(const tilemlp_plan *plan, uint32_t results, int64_t rows, int64_t units) {
-  if (rows == 0 || units == 0) return 0;
+/* Adds `times` tiles, each taken to have the same share of kept tokens. */
+static void add_tiles(tilemlp_cost *cost, const tilemlp_plan *plan, uint32_t results, int64_t rows,
+                      int64_t units, double times) {
+  if (rows == 0 || units == 0) return;
   const tilemlp_layer *layer = plan->context->layer;
+  const tilemlp_machine *machine = machine_of(plan);
   const tilemlp_work *work = plan->fused ? layer->fused_work : layer->library_work;
   const int count = plan->fused ? layer->fused_work_count : layer->library_work_count;
   const int64_t tokens = plan->options.tokens;
@@ -96,31 +91,34 @@ static double tile_cost(const tilemlp_plan *plan, uint32_t results, int64_t rows
   const double anew = units < plan->context->intermediate ? 1 : (double)rows / (double)tokens;
   const double shares[] = {1, kept, 1 - kept, anew}; /* by tilemlp_rows */
 
-  double seconds = 0;
   launch together = {0};
   for (int i = 0; i < count; i++) {
     if (!(work[i].needs & results) || shares[work[i].rows] == 0) continue;
-    add_work(&together, machine_of(plan), &work[i], &lengths);
+    add_work(&together, machine, &work[i], &lengths);
     int next = i + 1;
     while (next < count && !(work[next].needs & results)) next++;
     if (next < count && work[next].launch == work[i].launch) continue;
-    seconds += shares[work[i].rows] * launch_cost(&together, machine_of(plan));
+    double busy = 0;
+    const double end = makespan(&together, (double)machine->workers, &busy);
+    const double fixed = together.launches * machine->launch_seconds;
+    const double launches = times * shares[work[i].rows];
+    cost->working += launches * (fixed + busy + (together.bytes / machine->bytes_per_second));
+    cost->idle += launches * IDLE_COST * (end - busy);
     together = (launch){0};
   }
-  return seconds;
 }
 
-static double block_cost(const tilemlp_plan *plan, uint32_t results, int64_t rows, int64_t units) {
-  const int64_t whole_tiles = plan->all_rows / rows;
-  return ((double)whole_tiles * tile_cost(plan, results, rows, units)) +
-         tile_cost(plan, results, plan->all_rows % rows, units);
-}
-
-double tilemlp_pass_cost(const tilemlp_plan *plan, uint32_t results, int64_t rows, int64_t block) {
+tilemlp_cost tilemlp_pass_cost(const tilemlp_plan *plan, uint32_t results, int64_t rows,
+                               int64_t block) {
   const int64_t units = plan->context->intermediate;
-  const int64_t whole_blocks = units / block;
-  return ((double)whole_blocks * block_cost(plan, results, rows, block)) +
-         block_cost(plan, results, rows, units % block);
+  const int64_t tiles = plan->all_rows / rows;
+  const int64_t blocks = units / block;
+  tilemlp_cost cost = {0, 0};
+  add_tiles(&cost, plan, results, rows, block, (double)tiles * (double)blocks);
+  add_tiles(&cost, plan, results, rows, units % block, (double)tiles);
+  add_tiles(&cost, plan, results, plan->all_rows % rows, block, (double)blocks);
+  add_tiles(&cost, plan, results, plan->all_rows % rows, units % block, 1);
+  return cost;
 }
 
 /* Summing a gradient in several launches costs more than writing it once in each. */

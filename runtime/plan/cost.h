@@ -4,8 +4,14 @@
 
 #include "plan.h"
 
-/* The seconds of a pass that computes `results`. */
-double tilemlp_pass_cost(const tilemlp_plan *plan, uint32_t results, int64_t rows, int64_t block);
+/* In seconds. `working` grows steadily as tiles get shorter; `idle`, in last waves, comes and goes.
+ */
+typedef struct tilemlp_cost {
+  double working, idle;
+} tilemlp_cost;
+
+tilemlp_cost tilemlp_pass_cost(const tilemlp_plan *plan, uint32_t results, int64_t rows,
+                               int64_t block);
 
 /* What backward's open sums add to that. */
 double tilemlp_sums_cost(const tilemlp_plan *plan, const tilemlp_schedule *schedule,

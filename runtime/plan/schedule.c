@@ -5,6 +5,7 @@
 #include "layout.h"
 #include "status.h"
 
+#include <float.h>
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -15,6 +16,9 @@ enum {
   MAX_SIZES = 192           /* per axis; the ladders below are shorter */
 };
 
+enum { FORWARD, BACKWARD };
+enum { VARIANTS = 4 }; /* two loop orders by two kinds of sum */
+
 static const double AUTO_SLOWDOWN = 1.02;
 
 /* More memory has to buy at least this much. */
@@ -23,10 +27,17 @@ static const double WORTHWHILE = 0.999;
 typedef struct candidate {
   int64_t bytes;
   double seconds;
-  bool forward;
+  int pass;
   int order; /* breaks ties the same way under any qsort */
   tilemlp_schedule schedule;
 } candidate;
+
+typedef struct search {
+  candidate *list;
+  int count;
+  int64_t budget;
+  double fastest[2]; /* by pass */
+} search;
 
 typedef struct sizes {
   int64_t values[MAX_SIZES];
@@ -106,36 +117,48 @@ static bool is_worth_pricing(const tilemlp_plan *plan, const tilemlp_schedule *s
   return open || schedule->sum_bytes == 1;
 }
 
-enum { VARIANTS = 4 }; /* two loop orders by two kinds of sum */
-
-/* These append to `list`, and return its new length. */
-static int add_forward(const tilemlp_plan *plan, int64_t rows, int64_t block, candidate *list,
-                       int count) {
-  const tilemlp_schedule schedule = {.rows = rows, .block = block};
-  const uint32_t results = forward_results(plan->fused);
-  list[count] = (candidate){.bytes = tilemlp_forward_layout(plan, &schedule).total_bytes,
-                            .seconds = tilemlp_pass_cost(plan, results, rows, schedule.block),
-                            .forward = true,
-                            .order = count,
-                            .schedule = schedule};
-  return count + 1;
+/* Lists the variants of one tile and block that fit. Returns their least working time. */
+static double add_candidates(const tilemlp_plan *plan, search *found, candidate next) {
+  const bool backward = next.pass == BACKWARD;
+  const uint32_t results = backward ? plan->gradients : forward_results(plan->fused);
+  const tilemlp_schedule *schedule = &next.schedule;
+  if (tilemlp_place_buffers(plan, schedule, results, NULL, NULL) > found->budget) return DBL_MAX;
+  tilemlp_cost cost = {0, 0};
+  double least = DBL_MAX;
+  for (int i = 0; i < (backward ? VARIANTS : 1); i++, next.order++) {
+    next.schedule.blocks_outer = (i & 1) != 0;
+    next.schedule.sum_bytes = i & 2 ? 4 : 1;
+    const tilemlp_layout layout =
+        backward ? tilemlp_backward_layout(plan, schedule) : tilemlp_forward_layout(plan, schedule);
+    next.bytes = layout.total_bytes;
+    if (next.bytes > found->budget || !is_worth_pricing(plan, schedule, &layout)) continue;
+    if (cost.working == 0) cost = tilemlp_pass_cost(plan, results, schedule->rows, schedule->block);
+    next.seconds = cost.working + cost.idle;
+    if (backward) next.seconds += tilemlp_sums_cost(plan, schedule, &layout);
+    found->list[found->count++] = next;
+    if (next.seconds < least) least = next.seconds;
+  }
+  if (least < found->fastest[next.pass]) found->fastest[next.pass] = least;
+  return least - cost.idle;
 }
 
-static int add_backward(const tilemlp_plan *plan, int64_t rows, int64_t block, candidate *list,
-                        int count) {
-  const double seconds = tilemlp_pass_cost(plan, plan->gradients, rows, block);
-  for (int i = 0; i < VARIANTS; i++) {
-    const tilemlp_schedule schedule = {rows, block, .blocks_outer = (i & 1) != 0,
-                                       .sum_bytes = i & 2 ? 4 : 1};
-    const tilemlp_layout layout = tilemlp_backward_layout(plan, &schedule);
-    if (!is_worth_pricing(plan, &schedule, &layout)) continue;
-    list[count] = (candidate){.bytes = layout.total_bytes,
-                              .seconds = seconds + tilemlp_sums_cost(plan, &schedule, &layout),
-                              .order = count,
-                              .schedule = schedule};
-    count++;
+/* Goes from tall tiles down, until even full waves would slow a step by more than is allowed. */
+static void list_pass(const tilemlp_plan *plan, search *found, int pass, double slowdown) {
+  const bool cuts = pass == BACKWARD || plan->context->layer->forward_blocks;
+  const sizes rows = list_rows(plan);
+  const sizes blocks = cuts ? list_blocks(plan) : (sizes){{plan->context->intermediate}, 1};
+  for (int b = 0; b < blocks.count; b++) {
+    for (int r = rows.count; r > 0; r--) {
+      const candidate next = {
+          .pass = pass,
+          .order = ((r % rows.count * MAX_SIZES) + b) * VARIANTS,
+          .schedule = {.rows = rows.values[r % rows.count], .block = blocks.values[b]}};
+      const double working = add_candidates(plan, found, next);
+      const double step = found->fastest[pass] + found->fastest[BACKWARD];
+      if (working < DBL_MAX && working > found->fastest[pass] + ((slowdown - WORTHWHILE) * step))
+        break;
+    }
   }
-  return count;
 }
 
 static int by_bytes(const void *left, const void *right) {
@@ -145,65 +168,51 @@ static int by_bytes(const void *left, const void *right) {
   return a->order - b->order;
 }
 
-typedef struct choice {
-  const candidate *forward, *backward;
-} choice;
-
-/* Walks up in bytes, keeping the fastest of each pass, until the budget ends or the two together
- * take no more than `enough` seconds. The smallest pair is taken even if it is over the budget. */
-static choice sweep(const candidate *list, int count, int64_t budget, double enough) {
-  choice best = {NULL, NULL};
-  for (const candidate *next = list; next < list + count; next++) {
-    if (best.forward && best.backward &&
-        (next->bytes > budget || best.forward->seconds + best.backward->seconds <= enough)) {
-      break;
-    }
-    const candidate **held = next->forward ? &best.forward : &best.backward;
+/* Walks up in bytes, keeping the fastest of each pass, until the two together take no more than
+ * `enough` seconds. Returns what they take, or 0 if a pass has no schedule. */
+static double sweep(const search *found, double enough, const candidate *best[2]) {
+  best[FORWARD] = best[BACKWARD] = NULL;
+  double seconds = 0;
+  for (const candidate *next = found->list; next < found->list + found->count; next++) {
+    const candidate **held = &best[next->pass];
     if (!*held || next->seconds < WORTHWHILE * (*held)->seconds) *held = next;
+    if (!best[FORWARD] || !best[BACKWARD]) continue;
+    seconds = best[FORWARD]->seconds + best[BACKWARD]->seconds;
+    if (seconds <= enough) break;
   }
-  return best;
+  return seconds;
 }
 
-static void adopt(tilemlp_plan *plan, choice best) {
-  plan->forward = best.forward->schedule;
-  plan->backward = best.backward->schedule;
+static bool choose(tilemlp_plan *plan, candidate *list, int64_t budget, double slowdown) {
+  search found = {list, 0, budget, {DBL_MAX, DBL_MAX}};
+  list_pass(plan, &found, BACKWARD, slowdown);
+  list_pass(plan, &found, FORWARD, slowdown);
+  qsort(found.list, (size_t)found.count, sizeof *found.list, by_bytes);
+  const candidate *best[2];
+  const double fastest = sweep(&found, 0, best);
+  if (fastest == 0) return false;
+  sweep(&found, slowdown * fastest, best);
+  plan->forward = best[FORWARD]->schedule;
+  plan->backward = best[BACKWARD]->schedule;
   plan->forward_layout = tilemlp_forward_layout(plan, &plan->forward);
   plan->backward_layout = tilemlp_backward_layout(plan, &plan->backward);
-  plan->workspace_bytes = larger(best.forward->bytes, best.backward->bytes);
+  plan->workspace_bytes = larger(best[FORWARD]->bytes, best[BACKWARD]->bytes);
+  return true;
 }
 
 tilemlp_status tilemlp_choose_tiles(tilemlp_plan *plan) {
-  if (plan->options.tokens == 0) {
-    plan->forward = plan->backward =
-        (tilemlp_schedule){.rows = 1, .block = plan->context->intermediate};
-    return TILEMLP_SUCCESS;
-  }
-  const sizes rows = list_rows(plan);
-  const sizes blocks = list_blocks(plan);
-  candidate *list = malloc(sizeof *list * (size_t)(rows.count * blocks.count * (1 + VARIANTS)));
+  plan->forward = plan->backward =
+      (tilemlp_schedule){.rows = 1, .block = plan->context->intermediate};
+  if (plan->options.tokens == 0) return TILEMLP_SUCCESS;
+  const int most = list_rows(plan).count * list_blocks(plan).count * (1 + VARIANTS);
+  candidate *list = malloc(sizeof *list * (size_t)most);
   if (!list) return tilemlp_fail(TILEMLP_OUT_OF_MEMORY, "no host memory for planning");
-  int count = 0;
-  for (int r = 0; r < rows.count; r++) {
-    const bool cuts = plan->context->layer->forward_blocks;
-    if (!cuts) count = add_forward(plan, rows.values[r], plan->context->intermediate, list, count);
-    for (int b = 0; b < blocks.count; b++) {
-      if (cuts) count = add_forward(plan, rows.values[r], blocks.values[b], list, count);
-      count = add_backward(plan, rows.values[r], blocks.values[b], list, count);
-    }
-  }
-  qsort(list, (size_t)count, sizeof *list, by_bytes);
-
   const bool budgeted = plan->options.tile.kind == TILEMLP_TILE_BUDGET;
   const int64_t budget = budgeted ? plan->options.tile.value : INT64_MAX;
-  choice best = sweep(list, count, budget, 0);
-  if (!budgeted && best.forward && best.backward) {
-    const double fastest = best.forward->seconds + best.backward->seconds;
-    best = sweep(list, count, budget, AUTO_SLOWDOWN * fastest);
-  }
-  if (best.forward && best.backward) adopt(plan, best);
+  const bool fits = choose(plan, list, budget, budgeted ? 1 : AUTO_SLOWDOWN);
+  if (!fits) choose(plan, list, INT64_MAX, DBL_MAX);
   free(list);
-
-  if (plan->workspace_bytes <= budget) return TILEMLP_SUCCESS;
+  if (fits) return TILEMLP_SUCCESS;
   return tilemlp_fail(TILEMLP_TOO_SMALL,
                       "the budget of %" PRId64 " bytes is too small for one tile: %s needs %" PRId64
                       " bytes for %" PRId64 " tokens, and is much faster with some more",
