@@ -135,12 +135,6 @@ typedef struct tilemlp_parameter {
   bool contracts; /* or from units to hidden */
 } tilemlp_parameter;
 
-/* `name` is another name for `owner`, which has the one gradient. */
-typedef struct tilemlp_tie {
-  tilemlp_param name, owner;
-  bool transposed;
-} tilemlp_tie;
-
 /* A matrix in the workspace, or in the memory that forward saves for backward. */
 typedef struct tilemlp_buffer {
   tilemlp_extent rows, cols;
@@ -221,11 +215,6 @@ static inline tilemlp_matrix tilemlp_window(tilemlp_tensor whole, tilemlp_range 
   return window;
 }
 
-static inline tilemlp_matrix tilemlp_transposed(tilemlp_matrix matrix) {
-  const tilemlp_matrix transposed = {matrix.data, matrix.cols, matrix.rows, matrix.stride, true};
-  return transposed;
-}
-
 /* Runs `step` on a tile's kept tokens, then on the rest. */
 const char *tilemlp_split_at_kept(const tilemlp_call *call, const tilemlp_tile *tile,
                                   tilemlp_step *step);
@@ -284,19 +273,19 @@ typedef struct tilemlp_layer {
   int64_t weights_per_unit;            /* how many vectors along hidden a unit has */
 
   const tilemlp_parameter *parameters;
-  const tilemlp_tie *ties;
   const tilemlp_buffer *buffers, *saved;
   const tilemlp_gradient *gradients;
   const tilemlp_work *fused_work, *library_work;
-  int parameters_count, ties_count, buffers_count, saved_count, gradients_count;
+  int parameters_count, buffers_count, saved_count, gradients_count;
   int fused_work_count, library_work_count;
 
   tilemlp_pass forward, backward;
   tilemlp_config (*config)(int64_t intermediate);
 
-  /* What only this program has to check, or may insist on; either may be NULL. */
+  /* What only this program has to check, or may rewrite; any of these may be NULL. */
+  tilemlp_param (*owner_of)(tilemlp_param param); /* the parameter that it is tied to, or itself */
   tilemlp_status (*check_options)(tilemlp_plan_options *options, int64_t units);
-  tilemlp_status (*check_args)(const tilemlp_plan_options *options, const tilemlp_args *args,
+  tilemlp_status (*check_args)(const tilemlp_plan_options *options, tilemlp_args *args,
                                bool backward, tilemlp_regions *more);
   const tilemlp_target *target;
 } tilemlp_layer;
@@ -308,14 +297,10 @@ tilemlp_status tilemlp_create(const tilemlp_layer *layer, const tilemlp_config *
 
 const tilemlp_layer *tilemlp_layer_of(const tilemlp_context *context);
 
-/* The parameter that `param` is tied to, or itself. */
-tilemlp_param tilemlp_owner(const tilemlp_layer *layer, tilemlp_param param);
-
-/* Forward or backward on other tokens, without the pass's start. The call before had the same
- * plan, pass, weights, workspace and stream, it succeeded, and neither the weights nor the
- * workspace have been written since. */
-tilemlp_status tilemlp_continue_pass(const tilemlp_plan *plan, const tilemlp_args *args,
-                                     bool backward);
+/* Forward or backward. It may leave out the pass's start if the call before had the same plan,
+ * pass, weights, workspace and stream, succeeded, and nothing has written those since. */
+tilemlp_status tilemlp_run_pass(const tilemlp_plan *plan, const tilemlp_args *given, bool backward,
+                                bool starts);
 
 #ifdef __cplusplus
 }

@@ -7,33 +7,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const tilemlp_tie *find_tie(const tilemlp_layer *layer, tilemlp_param param) {
-  for (int i = 0; i < layer->ties_count; i++) {
-    if (layer->ties[i].name == param) return &layer->ties[i];
-  }
-  return NULL;
-}
-
-tilemlp_param tilemlp_owner(const tilemlp_layer *layer, tilemlp_param param) {
-  const tilemlp_tie *tie = find_tie(layer, param);
-  return tie ? tie->owner : param;
-}
-
-static tilemlp_status check_shape(const tilemlp_layer *layer, tilemlp_param param,
-                                  tilemlp_shape given, const tilemlp_shape *shapes) {
-  const tilemlp_tie *tie = find_tie(layer, param);
-  tilemlp_shape want = shapes[tie ? tie->owner : param];
-  if (tie && given.rows == 0 && given.cols == 0) return TILEMLP_SUCCESS;
-  if (tie && tie->transposed) want = (tilemlp_shape){want.cols, want.rows};
-  if (given.rows == want.rows && given.cols == want.cols) return TILEMLP_SUCCESS;
-  TILEMLP_REFUSE_IF(want.rows == 0, "config gives a shape for %s, which %s does not have",
-                    tilemlp_param_name(param), layer->name);
-  return tilemlp_fail(
-      TILEMLP_BAD_ARGUMENT,
-      "the shape of %s is %" PRId64 " x %" PRId64 ", but %s needs %" PRId64 " x %" PRId64,
-      tilemlp_param_name(param), given.rows, given.cols, layer->name, want.rows, want.cols);
-}
-
 static tilemlp_status check_config(const tilemlp_layer *layer, const tilemlp_config *config) {
   TILEMLP_TRY(tilemlp_check_size(config, sizeof *config, sizeof *config, "config"));
   TILEMLP_REFUSE_IF(config->dtype != layer->dtype, "the weights' dtype is %s, but %s needs %s",
@@ -45,9 +18,18 @@ static tilemlp_status check_config(const tilemlp_layer *layer, const tilemlp_con
                     config->intermediate, layer->name, layer->intermediate);
   TILEMLP_REFUSE_IF(config->multiprocessors < 0, "config.multiprocessors is negative: %" PRId32,
                     config->multiprocessors);
-  const tilemlp_config want = layer->config(config->intermediate);
-  for (int param = 0; param < TILEMLP_MAX_PARAMS; param++) {
-    TILEMLP_TRY(check_shape(layer, (tilemlp_param)param, config->shapes[param], want.shapes));
+  const tilemlp_config own = layer->config(config->intermediate);
+  for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) {
+    const tilemlp_shape given = config->shapes[i];
+    const tilemlp_shape want = own.shapes[i];
+    if (given.rows == want.rows && given.cols == want.cols) continue;
+    const char *name = tilemlp_param_name((tilemlp_param)i);
+    TILEMLP_REFUSE_IF(want.rows == 0, "config gives a shape for %s, which %s does not have", name,
+                      layer->name);
+    return tilemlp_fail(TILEMLP_BAD_ARGUMENT,
+                        "the shape of %s is %" PRId64 " x %" PRId64 ", but %s needs %" PRId64
+                        " x %" PRId64,
+                        name, given.rows, given.cols, layer->name, want.rows, want.cols);
   }
   return TILEMLP_SUCCESS;
 }
@@ -69,8 +51,7 @@ tilemlp_status tilemlp_create(const tilemlp_layer *layer, const tilemlp_config *
   }
   made->layer = layer;
   made->intermediate = filled.intermediate;
-  const tilemlp_config own = layer->config(filled.intermediate);
-  memcpy(made->shapes, own.shapes, sizeof made->shapes);
+  memcpy(made->shapes, config->shapes, sizeof made->shapes);
   *context = made;
   return TILEMLP_SUCCESS;
 }

@@ -44,26 +44,18 @@ static tilemlp_status check_gradient_type(const tilemlp_layer *layer, tilemlp_dt
   return TILEMLP_SUCCESS;
 }
 
-/* A gradient asked for under a tied name becomes its owner's. */
 static tilemlp_status choose_gradients(tilemlp_plan *plan) {
   const tilemlp_layer *layer = plan->context->layer;
-  tilemlp_dtype *grads = plan->options.grads;
   TILEMLP_TRY(check_gradient_type(layer, plan->options.dx, "x"));
   for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) {
-    const tilemlp_dtype dtype = grads[i];
+    const tilemlp_dtype dtype = plan->options.grads[i];
     if (dtype == TILEMLP_NONE) continue;
     const char *name = tilemlp_param_name((tilemlp_param)i);
-    const tilemlp_param owner = tilemlp_owner(layer, (tilemlp_param)i);
     TILEMLP_TRY(check_gradient_type(layer, dtype, name));
-    TILEMLP_REFUSE_IF(plan->context->shapes[owner].rows == 0,
+    TILEMLP_REFUSE_IF(plan->context->shapes[i].rows == 0,
                       "a gradient is wanted for %s, which %s does not have", name, layer->name);
-    TILEMLP_REFUSE_IF(grads[owner] != TILEMLP_NONE && grads[owner] != dtype,
-                      "%s is tied to %s, but their gradients differ in dtype", name,
-                      tilemlp_param_name(owner));
-    grads[i] = TILEMLP_NONE;
-    grads[owner] = dtype;
-    plan->gradients |= TILEMLP_FOR(owner);
-    if (dtype != TILEMLP_FP32 && !plan->options.lasting_carry) plan->carried |= TILEMLP_FOR(owner);
+    plan->gradients |= TILEMLP_FOR(i);
+    if (dtype != TILEMLP_FP32 && !plan->options.lasting_carry) plan->carried |= TILEMLP_FOR(i);
   }
   TILEMLP_REFUSE_IF(plan->options.routing_grad && !layer->routes,
                     "routing_grad is wanted, but %s has no routing", layer->name);
@@ -114,9 +106,9 @@ tilemlp_status tilemlp_plan_create(tilemlp_context *context, const tilemlp_plan_
   memcpy(&draft.options, options, options->size);
   if (options->tile.kind == TILEMLP_TILE_SPEC) draft.options.tile = layer->tile;
   if (options->keep == TILEMLP_KEEP_SPEC) draft.options.keep = layer->keep;
-  TILEMLP_TRY(choose_gradients(&draft));
   if (layer->check_options)
     TILEMLP_TRY(layer->check_options(&draft.options, context->intermediate));
+  TILEMLP_TRY(choose_gradients(&draft));
   TILEMLP_TRY(choose_path(&draft));
   choose_kept_rows(&draft);
   TILEMLP_TRY(tilemlp_choose_tiles(&draft));

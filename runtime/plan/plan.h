@@ -31,7 +31,7 @@ typedef struct tilemlp_layout {
 
 struct tilemlp_plan {
   const tilemlp_context *context;
-  tilemlp_plan_options options; /* defaults filled in; tied gradients moved to their owners */
+  tilemlp_plan_options options; /* defaults filled in */
   uint32_t gradients, carried;  /* backward's results, and those that may need our own carry */
   bool fused;
   int64_t all_rows, kept_rows, saved_bytes, workspace_bytes;
@@ -49,10 +49,6 @@ static inline uint32_t forward_results(bool fused) {
 
 static inline tilemlp_dtype wanted_type(const tilemlp_plan *plan, int result) {
   return result == TILEMLP_DX ? plan->options.dx : plan->options.grads[result];
-}
-
-static inline tilemlp_dtype y_type(const tilemlp_plan *plan) {
-  return plan->options.partial ? TILEMLP_FP32 : plan->context->layer->dtype;
 }
 
 /* Whether the caller holds a gradient's carry. */

@@ -3,7 +3,6 @@
 #include "cost.h"
 #include "extent.h"
 #include "layout.h"
-#include "status.h"
 
 #include <float.h>
 #include <inttypes.h>

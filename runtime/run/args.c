@@ -24,27 +24,16 @@ static tilemlp_status check_bytes(const char *name, int64_t given, int64_t neede
 }
 
 /* A pointer that nothing would use is a mistake, most of all a gradient's. */
-static tilemlp_status check_unused(const tilemlp_plan *plan, const tilemlp_args *args,
-                                   tilemlp_param param, bool backward) {
-  const tilemlp_layer *layer = plan->context->layer;
-  const tilemlp_param owner = tilemlp_owner(layer, param);
-  const char *name = tilemlp_param_name(param);
-  const void *weight = args->weights[param];
-  const void *grad = backward ? args->grads[param] : NULL;
-  TILEMLP_REFUSE_IF((weight && weight != args->weights[owner]) ||
-                        (grad && grad != args->grads[owner]),
-                    "%s is tied to %s, so its pointers must be null or the same as those", name,
-                    tilemlp_param_name(owner));
-  TILEMLP_REFUSE_IF(backward && args->add_grads[param] && !args->add_grads[owner],
-                    "%s is tied to %s, so add_grads must be set for that too", name,
-                    tilemlp_param_name(owner));
-  TILEMLP_REFUSE_IF(weight && plan->context->shapes[owner].rows == 0,
-                    "a weight is given for %s, which %s does not have", name, layer->name);
-  const void *carry = backward ? args->carries[param] : NULL;
-  TILEMLP_REFUSE_IF(
-      carry && (carry != args->carries[owner] || !has_lasting_carry(plan, (int)owner)),
-      "a carry is given for %s, which needs lasting_carry and a 16-bit gradient", name);
-  TILEMLP_REFUSE_IF(grad && plan->options.grads[owner] == TILEMLP_NONE,
+static tilemlp_status check_unused(const tilemlp_plan *plan, const tilemlp_args *args, int i,
+                                   bool backward) {
+  const char *name = tilemlp_param_name((tilemlp_param)i);
+  TILEMLP_REFUSE_IF(args->weights[i] && plan->context->shapes[i].rows == 0,
+                    "a weight is given for %s, which %s does not have", name,
+                    plan->context->layer->name);
+  TILEMLP_REFUSE_IF(backward && args->carries[i] && !has_lasting_carry(plan, i),
+                    "a carry is given for %s, which needs lasting_carry and a 16-bit gradient",
+                    name);
+  TILEMLP_REFUSE_IF(backward && args->grads[i] && plan->options.grads[i] == TILEMLP_NONE,
                     "a gradient buffer is given for %s, but the plan does not want one", name);
   return TILEMLP_SUCCESS;
 }
@@ -59,7 +48,8 @@ static void list_regions(const tilemlp_plan *plan, const tilemlp_args *args, boo
     tilemlp_add_region(all, "", "dy", args->dy, is_x ? 0 : elements, dtype);
     tilemlp_add_region(all, "", "dx", args->dx, elements, plan->options.dx);
   } else {
-    tilemlp_add_region(all, "", "y", args->y, elements, y_type(plan));
+    tilemlp_add_region(all, "", "y", args->y, elements,
+                       plan->options.partial ? TILEMLP_FP32 : dtype);
   }
   for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) {
     const char *name = tilemlp_param_name((tilemlp_param)i);
@@ -107,9 +97,6 @@ tilemlp_status tilemlp_check_args(const tilemlp_plan *plan, const tilemlp_args *
   if (!args->has_tokens) args->tokens = plan->options.tokens;
   TILEMLP_TRY(check_bytes("workspace", args->workspace_bytes, plan->workspace_bytes));
   TILEMLP_TRY(check_bytes("saved", args->saved_bytes, plan->saved_bytes));
-  for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) {
-    TILEMLP_TRY(check_unused(plan, args, (tilemlp_param)i, backward));
-  }
   TILEMLP_REFUSE_IF(backward && args->dx && plan->options.dx == TILEMLP_NONE,
                     "dx is given, but the plan does not want it");
 
@@ -119,6 +106,7 @@ tilemlp_status tilemlp_check_args(const tilemlp_plan *plan, const tilemlp_args *
   TILEMLP_REFUSE_IF(!layer->routes && (args->routing_indices || args->routing_weights),
                     "a routing is given, but %s takes none", layer->name);
   if (layer->check_args) TILEMLP_TRY(layer->check_args(&plan->options, args, backward, &all));
+  for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) TILEMLP_TRY(check_unused(plan, args, i, backward));
   *fused = plan->fused && args->tokens > 0;
   for (const tilemlp_region *one = all.list; one < all.list + all.count; one++) {
     TILEMLP_TRY(check_region(one, all.list));

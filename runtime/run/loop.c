@@ -1,7 +1,6 @@
 /* The tile loop, the same for every program and target. */
 #include "../plan/extent.h"
 #include "../plan/layout.h"
-#include "../plan/status.h"
 #include "args.h"
 #include "sums.h"
 
@@ -49,7 +48,7 @@ static void find_callers_tensors(tilemlp_call *call) {
   const tilemlp_dtype dtype = context->layer->dtype;
   const int64_t hidden = context->layer->hidden;
   call->x = dense_tensor(args->x, hidden, dtype);
-  call->y = dense_tensor(args->y, hidden, y_type(call->plan));
+  call->y = dense_tensor(args->y, hidden, options->partial ? TILEMLP_FP32 : dtype);
   call->dy = dense_tensor(args->dy, hidden, dtype);
   call->dx = dense_tensor(args->dx, hidden, options->dx);
   for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) {
@@ -86,8 +85,8 @@ static const char *launch_pass(tilemlp_call *call, bool backward, bool starts) {
   return walk_tiles(call, &schedule, pass->tile);
 }
 
-static tilemlp_status run_pass(const tilemlp_plan *plan, const tilemlp_args *given, bool backward,
-                               bool starts) {
+tilemlp_status tilemlp_run_pass(const tilemlp_plan *plan, const tilemlp_args *given, bool backward,
+                                bool starts) {
   tilemlp_args args = {0};
   bool fused = false;
   TILEMLP_TRY(tilemlp_check_args(plan, given, backward, &args, &fused));
@@ -107,14 +106,9 @@ static tilemlp_status run_pass(const tilemlp_plan *plan, const tilemlp_args *giv
 }
 
 tilemlp_status tilemlp_forward(const tilemlp_plan *plan, const tilemlp_args *args) {
-  return run_pass(plan, args, false, true);
+  return tilemlp_run_pass(plan, args, false, true);
 }
 
 tilemlp_status tilemlp_backward(const tilemlp_plan *plan, const tilemlp_args *args) {
-  return run_pass(plan, args, true, true);
-}
-
-tilemlp_status tilemlp_continue_pass(const tilemlp_plan *plan, const tilemlp_args *args,
-                                     bool backward) {
-  return run_pass(plan, args, backward, false);
+  return tilemlp_run_pass(plan, args, true, true);
 }

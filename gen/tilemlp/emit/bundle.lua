@@ -207,6 +207,9 @@ return function(spec, target, sources, version, options)
   if spec.compute == "fp8" then
     contents:add_runtime_header("tilemlp_fp8.h")
   end
+  if holes.has_ties then
+    origins[name .. "_ties.h"] = "templates/bundle/ties.h.in"
+  end
   if holes.has_calls then
     contents:add_runtime_header("tilemlp_adapters.h")
     origins[name .. "_calls.h"] = "templates/adapters/calls.h.in"

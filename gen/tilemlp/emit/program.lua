@@ -98,6 +98,17 @@ local function shape_lines(model)
   return lines
 end
 
+---@param model tilemlp.Program
+---@return string[]
+local function tie_entries(model)
+  local lines = {}
+  for i, tie in ipairs(model.ties) do
+    local name, owner = Masks.result(tie.name), Masks.result(tie.owner)
+    lines[i] = ("{%s, %s, %s},"):format(name, owner, tostring(tie.transposed or false))
+  end
+  return lines
+end
+
 ---@param spec tilemlp.Spec
 ---@param stages tilemlp.Stages
 ---@param holes tilemlp.Holes
@@ -107,8 +118,9 @@ return function(spec, stages, holes)
   holes.masks, holes.indices, holes.tables = masks.definitions, tables.indices, tables.definitions
   holes.layer = c.append(layer_fields(spec, stages, masks), tables.fields)
   holes.shapes = shape_lines(stages.model)
-  holes.checks_options = holes.fp8 or holes.nf4 or holes.experts
-  holes.checks_args = holes.fp8 or holes.has_calls or holes.experts
+  holes.tie_entries, holes.has_ties = tie_entries(stages.model), stages.model.ties[1] ~= nil
+  holes.checks_options = holes.has_ties or holes.fp8 or holes.nf4 or holes.experts
+  holes.checks_args = holes.has_ties or holes.fp8 or holes.has_calls or holes.experts
   holes.has_masks = masks.definitions[1] ~= nil
   local passes = print_passes(stages.allocate, masks)
   holes.passes = passes

@@ -76,15 +76,6 @@ function entries.parameters(program)
   return list
 end
 
-function entries.ties(program)
-  local list = {}
-  for i, tie in ipairs(program.ties) do
-    list[i] = { ".name = " .. Masks.result(tie.name), ".owner = " .. Masks.result(tie.owner) }
-    list[i][3] = tie.transposed and ".transposed = true" or nil
-  end
-  return list
-end
-
 ---@param program tilemlp.Program
 ---@param buffer tilemlp.Buffer
 ---@param list "buffer"|"saved"
@@ -172,7 +163,6 @@ end
 
 local TABLES = {
   { "parameters", "tilemlp_parameter", "The caller's tensors.", of_model = true },
-  { "ties", "tilemlp_tie", "Their other names." },
   { "buffers", "tilemlp_buffer", "The workspace." },
   { "saved", "tilemlp_buffer", "What forward may keep for backward." },
   { "gradients", "tilemlp_gradient", "Backward's sums." },

@@ -27,12 +27,12 @@ tilemlp_layer_facts tilemlp_layer_facts_of(const tilemlp_context *context) {
         .outputs = parameter->contracts};
   }
   for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) {
-    facts.params[i].owner = tilemlp_owner(layer, (tilemlp_param)i);
+    facts.params[i].owner = layer->owner_of ? layer->owner_of((tilemlp_param)i) : (tilemlp_param)i;
   }
   return facts;
 }
 
 tilemlp_status tilemlp_layer_continue(const tilemlp_plan *plan, const tilemlp_args *args,
                                       bool backward) {
-  return tilemlp_continue_pass(plan, args, backward);
+  return tilemlp_run_pass(plan, args, backward, false);
 }
