@@ -80,16 +80,19 @@ class Kernels:
         is_current = self._card is None or self._card == torch._C._cuda_getDevice()
         return contextlib.nullcontext() if is_current else torch.cuda.device(self.device)
 
-    def _make_plan(self, tokens: int, policy: Policy, grads: GradTypes) -> capi.Plan:
+    def _path_for(self, tokens: int, grads: GradTypes) -> capi.Path:
         decoding = tokens <= _DECODING_TOKENS and not any(grads)
         # FP8 has no library path, and that of experts waits for the GPU.
         has_library_path = not (self.layer.form.fp8 or self.layer.experts)
+        return capi.Path.LIBRARY if decoding and has_library_path else capi.Path.AUTO
+
+    def _make_plan(self, tokens: int, policy: Policy, grads: GradTypes) -> capi.Plan:
         options = capi.PlanOptions(
             tokens=tokens,
             tile=capi.TilePolicy(policy.kind, policy.value),
             keep=policy.keep,
             dx=grads[0] if grads else capi.Dtype.NONE,
-            path=capi.Path.LIBRARY if decoding and has_library_path else capi.Path.AUTO,
+            path=self._path_for(tokens, grads),
         )
         for param, dtype in zip(self.layer.params, grads[1:], strict=False):
             options.grads[param] = dtype
