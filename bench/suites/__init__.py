@@ -35,6 +35,8 @@ _CLIFFS = [
     for shape in (GPT2, shapes.GEMMA_2B, shapes.LLAMA_13B, shapes.LLAMA_70B)
 ]
 
+_LORA_SIZES = [(LLAMA_8B, 2048), (LLAMA_1B, 32768), (QWEN, 32768)]
+
 _CPU = [
     (replace(shape, dtype="fp32"), tokens)
     for shape, tokens in ((shapes.SMOLLM, 4096), (GPT2, 2048), (LLAMA_1B, 512))
@@ -53,7 +55,9 @@ SUITES = {
         ("dtype", "fp8"),
     ),
     "binding": Suite("`patch` beside the C API", _HEADLINE[:1], by_default=False),
-    "lora": Suite("`patch` beside Liger, with adapters", _HEADLINE[:1], (), by_default=False),
+    "lora": Suite("`patch` with adapters, beside every peer", _HEADLINE[:1], (), by_default=False),
+    "lora_ranks": Suite("adapters of other ranks", _HEADLINE[:1], (), by_default=False),
+    "lora_sizes": Suite("adapters on other sizes", _LORA_SIZES, (), by_default=False),
     "tune": Suite("ours beside the bare products", _HEADLINE, by_default=False),
     "cpu": Suite("fp32 beside its sgemm calls", _CPU, target="cpu"),
 }

@@ -1,45 +1,41 @@
-"""A frozen layer with a LoRA adapter on each projection."""
+"""A frozen layer with a LoRA adapter of rank 16 on each projection."""
 
-import copy
-from functools import cached_property
+from functools import partial
 
-from peft import LoraConfig, inject_adapter_in_model
-
-from bench import results as names
+from bench import adapters
+from bench.adapters import AXOLOTL, COMPILED_PEFT, KEEP, PEFT, enter_ours, enter_rival
 from bench.lineup import Lineup
-from bench.problem import Problem, Reference, autograd_step, relative_errors
-from bench.results import Goal, checkpointed
-from bench.shapes import Shape
+from bench.results import LIGER, MIB, Goal, checkpointed
 
-RANK = 16
+FROZEN = "patched, no adapters"
 PATCHED = "patched"
+NF4 = "patched, NF4"
+DROPOUT = "patched, dropout 0.05"
+FP8 = "patched, FP8"
 
-
-class LoraProblem(Problem):
-    """PEFT's default: fp32 adapters on a frozen base."""
-
-    def __init__(self, shape: Shape, tokens: int, device: str) -> None:
-        super().__init__(shape, tokens, device)
-        config = LoraConfig(r=RANK, target_modules=self.layer.projections, init_lora_weights=False)
-        inject_adapter_in_model(config, self.layer)
-        for param in self.layer.parameters():
-            if param.requires_grad:
-                param.data = param.data.float()
-
-    @cached_property
-    def reference(self) -> Reference:
-        wide = copy.deepcopy(self.layer).float()
-        exact = autograd_step(wide, wide, self.x.float(), self.dy.float())
-        untiled = autograd_step(self.layer, self.layer, self.x, self.dy)
-        return Reference(exact, relative_errors(untiled, exact))
-
-
-make_problem = LoraProblem
+make_problem = adapters.Frozen
 
 
 def enter(lineup: Lineup) -> None:
-    lineup.rival(names.UNTILED)
-    for name, checkpoint in ((str, False), (checkpointed, True)):
-        lineup.rival(names.LIGER, checkpoint)
-        lineup.patched(name(PATCHED), checkpoint, path="generic")
-        lineup.aim(Goal(name(PATCHED), name(names.LIGER), 1, None))
+    frozen = lineup.problem
+    assert isinstance(frozen, adapters.Frozen)
+    lora = frozen.adapted()
+    enter_ours(lineup, frozen, FROZEN)
+    enter_ours(lineup, lora, PATCHED)
+    enter_ours(lineup, lora, checkpointed(PATCHED), checkpointed=True)
+    enter_ours(lineup, lora, KEEP, keep="all")
+    enter_ours(lineup, frozen.adapted(nf4=True), NF4)
+    dropping = frozen.adapted(rate=0.05)
+    lineup.race.enter(DROPOUT, partial(adapters.PatchedWithDropout, dropping, False))
+    enter_ours(lineup, lora, FP8, compute="fp8")
+    for rival in (PEFT, COMPILED_PEFT, AXOLOTL, LIGER):
+        enter_rival(lineup, lora, rival)
+    enter_rival(lineup, lora, AXOLOTL, checkpointed(AXOLOTL), checkpointed=True)
+
+    for name in (PATCHED, checkpointed(PATCHED)):
+        lineup.aim(Goal(name, FROZEN, 1 / 1.10, None, 400 * MIB))
+    lineup.aim(Goal(checkpointed(PATCHED), checkpointed(AXOLOTL), 1.3, 1 / 7))
+    lineup.aim(Goal(KEEP, (AXOLOTL, COMPILED_PEFT), 1.10, None))
+    lineup.aim(Goal(NF4, PATCHED, 1 / 1.05, None))
+    lineup.aim(Goal(DROPOUT, PATCHED, 1 / 1.10, None))
+    lineup.aim(Goal(FP8, PATCHED, 1.6, None))
