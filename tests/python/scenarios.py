@@ -32,19 +32,19 @@ def train_a_step(wrapper):
 
 
 class OnlyOnRankZero(nn.Module):
-    def __init__(self):
+    def __init__(self, path):
         super().__init__()
-        self.always, self.mlp = nn.Linear(HIDDEN, HIDDEN), support.block_for("generic")
+        self.always, self.mlp = nn.Linear(HIDDEN, HIDDEN), support.block_for(path)
 
     def forward(self, x):
         x = self.always(x)
         return x if dist.get_rank() else x + self.mlp(x)
 
 
-def zero3_leaf_that_one_rank_runs():
+def zero3_leaf_that_one_rank_runs(path):
     from deepspeed.utils import set_z3_leaf_modules
 
-    model = nn.Sequential(nn.Linear(HIDDEN, HIDDEN), OnlyOnRankZero())
+    model = nn.Sequential(nn.Linear(HIDDEN, HIDDEN), OnlyOnRankZero(path))
     plain, results = copy.deepcopy(model), []
     report = tilemlp.patch(model, rows=8)
     for one in (model, plain):
@@ -53,7 +53,8 @@ def zero3_leaf_that_one_rank_runs():
         train_a_step(wrapper)
         results.append(wrapper.full_parameters())
     support.assert_same(*results)
-    assert support.paths_taken(report) == (set() if dist.get_rank() else {"generic"})
+    expected = {path.replace("lora", "generated")}
+    assert support.paths_taken(report) == (set() if dist.get_rank() else expected)
 
 
 @contextlib.contextmanager
@@ -66,6 +67,7 @@ def gathered_without_hooks(engine):
         for hooks in (offload.forward_hooks, offload.backward_hooks):
             while hooks:
                 hooks.pop().remove()
+        dist.barrier()  # DeepSpeed waits only for its last gather, and gloo reorders them
         yield
     offload._register_deepspeed_module(offload.module)
 
@@ -158,9 +160,11 @@ def fsdp2_group_with_a_reused_mlp(path, order, nested=False, checkpointed=False)
 
 reused = fsdp2_group_with_a_reused_mlp
 ALL = {
-    "zero3-leaf-on-one-rank": zero3_leaf_that_one_rank_runs,
+    "zero3-leaf-on-one-rank": functools.partial(zero3_leaf_that_one_rank_runs, "generic"),
+    "zero3-leaf-on-one-rank-lora": functools.partial(zero3_leaf_that_one_rank_runs, "lora"),
     "zero3-closure": zero3_closure,
 }
+ALL["zero3-generating-lora"] = functools.partial(zero3_generating_between_steps, "lora")
 for path in ("generated", "generic"):
     ALL |= {
         f"zero3-generating-{path}": functools.partial(zero3_generating_between_steps, path),

@@ -9,6 +9,7 @@ import copy
 import datetime
 import itertools
 import json
+import math
 import os
 import sys
 import traceback
@@ -17,6 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import adapted
 import scenarios
 import support
 import tensor_parallel
@@ -31,6 +33,7 @@ from torch.utils.checkpoint import checkpoint
 
 RANKS = 2
 ROWS = 96
+GENERATED = ("generated", "fp8", "lora", "qlora")
 
 # Optimizer steps, of two micro-batches, of each rank's tokens.
 SCHEDULE = [[(64, 320), (0, 320)], [(320, 0), (200, 150)]]
@@ -38,7 +41,7 @@ SCHEDULE = [[(64, 320), (0, 320)], [(320, 0), (200, 150)]]
 
 class Case(NamedTuple):
     wrapper: str
-    path: str  # "tiled" is the generic path, called by hand; "fp8" is the generated one
+    path: str  # "tiled" is the generic path, called by hand; any in GENERATED is that path
     checkpoint: str
     shared: bool
     late: bool = False  # patched after it is wrapped
@@ -47,7 +50,20 @@ class Case(NamedTuple):
         return "-".join([*self[:3], *["shared"] * self.shared, *["late"] * self.late])
 
 
+def adapted_cases_of(wrapper):
+    yield Case(wrapper, "lora", "checkpoint", False)
+    if wrapper.endswith(("ddp", "block", "adapter", "zero3")):
+        yield Case(wrapper, "lora", "plain", DEVICE == "cpu" and "adapter" not in wrapper, True)
+        yield Case(wrapper, "qlora", "checkpoint", False)
+    if wrapper.endswith("adapter"):
+        yield Case(wrapper, "lora", "plain", False)
+
+
 def cases_of(wrapper):
+    if not wrapper.endswith("linear"):
+        yield from adapted_cases_of(wrapper)
+    if wrapper.endswith("adapter"):
+        return
     variants = [("checkpoint", False), ("plain", False), ("checkpoint", True)]
     if wrapper.endswith("bf16"):
         variants = variants[:1]
@@ -83,6 +99,12 @@ class TiledByHand(support.Gated):
         return tilemlp.tiled(super().forward, x, self.parameters(), rows=self.rows)
 
 
+def mlp_for(path):
+    if path == "qlora":  # a wrapper shards only floats, so the codes are stored as such
+        return adapted.qlora(storage=torch.float32)
+    return TiledByHand() if path == "tiled" else support.block_for(path)
+
+
 class Block(nn.Module):
     def __init__(self, mlp):
         super().__init__()
@@ -95,9 +117,7 @@ class Block(nn.Module):
 class Model(nn.Module):
     def __init__(self, case):
         super().__init__()
-        mlps = [
-            TiledByHand() if case.path == "tiled" else support.block_for(case.path) for _ in "12"
-        ]
+        mlps = [mlp_for(case.path) for _ in "12"]
         self.checkpoint = case.checkpoint
         self.first = nn.Linear(HIDDEN, HIDDEN)
         self.blocks = nn.ModuleList(Block(mlp) for mlp in ([mlps[0]] * 2 if case.shared else mlps))
@@ -190,6 +210,17 @@ def assert_near_in_fp8(actual, exact):
     assert all(support.error(actual[name], exact[name]) <= 0.12 for name in exact)
 
 
+def assert_as_exact_overall(actual, untiled, exact):
+    """After two steps, the error of one small tensor is a tenth up or down by chance."""
+    support.assert_as_exact(actual, untiled, exact)
+    trained = [name for name, param in exact.items() if param.requires_grad]
+    ours, theirs = (
+        math.hypot(*(support.error(one[name], exact[name]) for name in trained))
+        for one in (actual, untiled)
+    )
+    assert ours <= 1.1 * theirs, (ours, theirs)
+
+
 def check(case):
     model = Model(case).to(DEVICE)
     alone, unpatched = copy.deepcopy(model), copy.deepcopy(model)
@@ -217,14 +248,20 @@ def check(case):
     untiled = baseline.full_parameters() if mixed else None
 
     # No collective follows, so a rank that fails here leaves none waiting.
-    if case.path == "fp8":
+    if case.path == "qlora":  # whose codes are no numbers
+        expected = {name: one for name, one in train_alone(alone).items() if one.requires_grad}
+        support.assert_same({name: actual[name] for name in expected}, expected)
+    elif case.path == "fp8":
         assert_near_in_fp8(actual, train_alone(alone))
+    elif mixed and case.path == "lora":
+        assert_as_exact_overall(actual, untiled, train_alone(alone))
     elif mixed:
         support.assert_as_exact(actual, untiled, train_alone(alone))
     else:
         support.assert_same(actual, train_alone(alone))
     for report in reports:
-        expected = "untiled" if wrapper.shards_linears else case.path.replace("fp8", "generated")
+        expected = "generated" if case.path in GENERATED else case.path
+        expected = "untiled" if wrapper.shards_linears else expected
         assert support.paths_taken(report) == {expected}, report
     ours = [str(one.message) for one in caught if "tilemlp" in str(one.message)]
     assert len(ours) == wrapper.shards_linears, ours

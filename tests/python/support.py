@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 
 import tilemlp
 import torch
@@ -65,9 +66,17 @@ def with_lora(model, targets=("gate", "up", "down"), **options):
     return inject_adapter_in_model(config, model)
 
 
+def with_tiled_lora(model, **options):
+    """An adapter with a bias has no kernels, and so takes the generic path."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`lora_bias=True`")
+        return with_lora(model, lora_bias=True, **options)
+
+
 def block_for(path):
-    """An MLP that takes that path."""
-    return with_lora(Gated()) if path == "generic" else Gated()
+    """An MLP that takes that path. "lora" is the generated one, with adapters."""
+    adapt = {"generic": with_tiled_lora, "lora": with_lora}.get(path)
+    return adapt(Gated()) if adapt else Gated()
 
 
 def twins(model, **options):

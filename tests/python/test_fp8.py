@@ -19,7 +19,7 @@ from support import (
     step,
     tokens,
     twins,
-    with_lora,
+    with_tiled_lora,
 )
 from test_checkpoint import REGIONS, region_around
 from test_models import build, train_step
@@ -213,7 +213,7 @@ def hooked():
     [
         (lambda: tilemlp.MLP(72, UNITS), "multiples of 16, but one is 72"),
         (lambda: tilemlp.MLP(HIDDEN, 168), "multiples of 16, but one is 168"),
-        (lambda: with_lora(Gated()), "gate is a peft"),
+        (lambda: with_tiled_lora(Gated()), "gate has an adapter with a bias"),
         (lambda: Gated().double(), "no kernels for torch.float64"),
         (hooked, "up has a hook"),
     ],
@@ -231,7 +231,7 @@ def test_patch_refuses_what_it_can_foresee_and_patches_nothing(make, words):
     [
         (lambda model, x: model.float()(x.float()), "x is fp32: cast the model, or use autocast"),
         (lambda model, x: model.float()(x), "without autocast"),
-        (lambda model, x: with_lora(model)(x), "gate is a peft"),
+        (lambda model, x: with_tiled_lora(model)(x), "gate has an adapter with a bias"),
         (lambda model, x: torch.func.vmap(model)(x), "torch.func"),
         (lambda model, x: torch.export.export(model, (x,)), "exported"),
         (lambda model, x: torch.compile(model.float(), backend="eager")(x.float()), "x is fp32"),

@@ -6,7 +6,18 @@ import pytest
 import support
 import tilemlp
 import torch
-from support import DEVICE, HIDDEN, UNITS, Gated, assert_same, step, tokens, twins, with_lora
+from support import (
+    DEVICE,
+    HIDDEN,
+    UNITS,
+    Gated,
+    assert_same,
+    step,
+    tokens,
+    twins,
+    with_lora,
+    with_tiled_lora,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -28,7 +39,9 @@ def inner_dropout():
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
-@pytest.mark.parametrize("build", [lambda: with_lora(Gated(), lora_dropout=0.5), inner_dropout])
+@pytest.mark.parametrize(
+    "build", [lambda: with_tiled_lora(Gated(), lora_dropout=0.5), inner_dropout]
+)
 def test_backward_sees_the_masks_of_forward(build, checkpointed):
     model, plain, report = twins(build(), count=3)
 
@@ -53,7 +66,7 @@ def test_an_idle_dropout_needs_no_generic_path():
 
 
 def test_backward_sees_the_switches_of_forward():
-    model, plain, _ = twins(with_lora(Gated(), lora_dropout=0.5), count=3)
+    model, plain, _ = twins(with_tiled_lora(Gated(), lora_dropout=0.5), count=3)
 
     def switch(block, on):
         for layer in (block.gate, block.up):
@@ -76,7 +89,7 @@ def test_backward_sees_the_switches_of_forward():
 
 
 def test_fp32_adapters_on_a_bf16_base():
-    block = with_lora(Gated().bfloat16())
+    block = with_tiled_lora(Gated().bfloat16())
     for param in filter(lambda p: p.requires_grad, block.parameters()):
         param.data = param.data.float()
     model, plain, _ = twins(block, count=8)
@@ -93,7 +106,7 @@ def test_dora_needs_the_value_of_the_last_product():
 
 @pytest.mark.host
 def test_lora_does_not_recompute_the_last_product():
-    model, _, report = twins(with_lora(Gated()), count=3)
+    model, _, report = twins(with_tiled_lora(Gated()), count=3)
     with FlopCounterMode(display=False) as counter:
         step(model, tokens(12))
     adapters = 12 * 2 * 12 * 4 * (HIDDEN + UNITS)  # three of them, each at four times its forward
@@ -136,7 +149,7 @@ def test_a_hook_that_comes_and_goes(child):
 
 
 def test_weights_lent_for_one_forward():
-    model, plain, _ = twins(with_lora(Gated()), rows=5)
+    model, plain, _ = twins(with_tiled_lora(Gated()), rows=5)
     lent, x = nn.ParameterList(2 * p.detach() for p in model.parameters()), tokens(12)
     table = dict(zip(dict(model.named_parameters()), lent, strict=True))
     assert_same(

@@ -78,17 +78,17 @@ def test_lora_matches(patched_first, checkpointed):
     model = lora(base)
     if not patched_first:
         report = tilemlp.patch(model, rows=16)
-        assert (report.generated, len(report.generic)) == ([], 2), report
+        assert (len(report.generated), report.generic) == (2, []), report
     if checkpointed:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     assert_same(train_step(model), train_step(plain))
-    assert paths_taken(report) == {"generic"}
+    assert paths_taken(report) == {"generated"}
 
     with model.disable_adapter(), plain.disable_adapter(), torch.no_grad():
         assert_same({"logits": model(batch()).logits}, {"logits": plain(batch()).logits})
     merged, plain = model.merge_and_unload().requires_grad_(), plain.merge_and_unload()
     assert_same(train_step(merged), train_step(plain.requires_grad_()))
-    assert paths_taken(report) == {"generic", "generated"}
+    assert paths_taken(report) == {"generated"}
 
 
 def test_patching_on_the_meta_device():

@@ -11,7 +11,17 @@ import pytest
 import support
 import tilemlp
 import torch
-from support import DEVICE, HIDDEN, Gated, assert_same, block_for, step, tokens, twins, with_lora
+from support import (
+    DEVICE,
+    HIDDEN,
+    Gated,
+    assert_same,
+    block_for,
+    step,
+    tokens,
+    twins,
+    with_tiled_lora,
+)
 from torch import nn
 from torch.ao import quantization
 from torch.nn.utils import prune
@@ -57,7 +67,7 @@ def frozen_afterwards(model):
     "setting", [rescaled, hooked, with_another_activation, with_dropout_off, frozen_afterwards]
 )
 def test_backward_sees_the_module_as_forward_did(setting):
-    model, plain, report = twins(with_lora(Gated(), lora_dropout=1e-9), count=3)
+    model, plain, report = twins(with_tiled_lora(Gated(), lora_dropout=1e-9), count=3)
 
     def forward(one, x):
         with setting(one):

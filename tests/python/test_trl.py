@@ -89,5 +89,5 @@ def test_a_trainer_follows_the_unpatched_losses(trainer_for, adapted, tmp_path):
     assert len(figures) == STEPS and figures[:, 1].min() > 1e-3
     torch.testing.assert_close(figures, expected_figures, rtol=1e-5, atol=1e-6)
     assert_same(weights, expected_weights)
-    assert paths_taken(report) <= ({"generated", "generic"} if adapted else {"generated"})
+    assert paths_taken(report) == {"generated"}
     assert all(sum(calls.values()) >= STEPS for calls in report.calls.values())

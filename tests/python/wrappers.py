@@ -47,6 +47,9 @@ def units(model, level):
     mlps = list(dict.fromkeys(block.mlp for block in model.blocks))
     if level == "linear":
         return [part for mlp in mlps for part in mlp.modules() if type(part) is nn.Linear]
+    if level == "adapter":  # as PEFT's policy for FSDP has it
+        parts = [part for mlp in mlps for name, part in mlp.named_modules() if "lora_" in name]
+        return [part for part in parts if type(part) is nn.Linear] + list(model.blocks)
     if level == "mlp" or len(mlps) == 1:
         return mlps
     return [[b.norm, b.mlp] if level == "group" else b for b in model.blocks]
@@ -111,6 +114,12 @@ class Fsdp1(Fsdp):
             return FullyShardedDataParallel(model, **options)
         policy = CustomPolicy(lambda module: module in chosen)
         return FullyShardedDataParallel(model, auto_wrap_policy=policy, **options)
+
+    def check_collectives(self, counted, native, case):
+        if self.level == "adapter" and case.checkpoint != "plain":
+            # PEFT's replay finds each block's last factor gathered for backward already.
+            native = native + collections.Counter(gather=2)
+        super().check_collectives(counted, native, case)
 
     def full_parameters(self):
         with self.model.summon_full_params(self.model, writeback=False):
@@ -195,10 +204,12 @@ ALL = {
     "fsdp1_mlp": partial(Fsdp1, "mlp", use_orig_params=True),
     "fsdp1_mlp_flat": partial(Fsdp1, "mlp", use_orig_params=False),
     "fsdp1_linear": partial(Fsdp1, "linear", use_orig_params=True),
+    "fsdp1_adapter": partial(Fsdp1, "adapter", use_orig_params=True),
     "fsdp1_bf16": partial(Fsdp1, "block", torch.bfloat16, use_orig_params=True),
     "fsdp2_block": partial(Fsdp2, "block"),
     "fsdp2_mlp": partial(Fsdp2, "mlp"),
     "fsdp2_linear": partial(Fsdp2, "linear"),
+    "fsdp2_adapter": partial(Fsdp2, "adapter"),
     "fsdp2_group": partial(Fsdp2, "group"),
     "fsdp2_bf16": partial(Fsdp2, "block", torch.bfloat16),
     "zero3": partial(Zero3, prefetch=0),

@@ -13,6 +13,7 @@ from tilemlp._paths.layer import DTYPES, Form
 from tilemlp._policy import Policy
 
 _NO_SCALES = "its 4-bit weights have no scales on the input's device; move the model there"
+_WIDER_ADAPTERS = "x is fp32 and its 4-bit layers compute in 16 bits, without autocast"
 
 
 def describe(layers: Sequence[Any]) -> list[str]:
@@ -57,7 +58,15 @@ def run(
     bases = [lora.base_of(layer) for layer in layers]
     is_4bit, nf4_scales = nf4.is_4bit(bases[0]), []
     own_type = nf4.compute_type(bases[0], x.dtype) if is_4bit else x.dtype
-    form = form_of(formula, layers, autograd.autocast_type(x.device) or own_type, policy.fp8)
+    autocast = autograd.autocast_type(x.device)
+    form = form_of(formula, layers, autocast or own_type, policy.fp8)
+    adapters = [lora.adapter_of(layer) for layer in layers]
+    if (
+        x.dtype == torch.float32 != form.dtype
+        and any(one is not None for one in adapters)
+        and not autocast
+    ):
+        return _WIDER_ADAPTERS
     if is_4bit:
         for base in bases:
             if (found := nf4.scales(base, x.device)) is None:
@@ -69,7 +78,6 @@ def run(
     if problem := generated.obstacle([x, *params], policy, form):
         return problem
 
-    adapters = [lora.adapter_of(layer) for layer in layers]
     pairs = [adapter.factors(x) if adapter else [] for adapter in adapters]
     factors = [factor for pair in pairs for factor in pair]
     for factor in factors:

@@ -94,9 +94,6 @@ def _adapter_obstacle(name: str, layer: Any, training: bool) -> str | None:
 
 
 def _layer_obstacle(names: Sequence[str], linears: Sequence[Any], training: bool) -> str | None:
-    for name, layer in zip(names, linears, strict=True):
-        if is_adapted([layer]):
-            return f"{name} is a {type(layer).__module__}.{type(layer).__name__}"
     bases = [lora.base_of(layer) for layer in linears]
     orders = [weight_order(base) for base in bases]
     for name, base, order in zip(names, bases, orders, strict=True):
