@@ -6,6 +6,7 @@
 
 python_needs = python:torch=torch==2.11.0 python:numpy=numpy python:lupa=lupa \
   python:transformers=transformers python:peft=peft python:accelerate=accelerate \
+  python:bitsandbytes=bitsandbytes \
   python:deepspeed=deepspeed==0.19.6 python:pytest=pytest
 NEEDS_test-python = $(python_needs) builds:c++=g++ command:git=git \
   command:python3-config=python3-dev file:/usr/share/i18n/locales/tr_TR=locales \
