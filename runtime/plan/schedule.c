@@ -48,7 +48,8 @@ static int64_t quantum(const tilemlp_plan *plan) {
   return larger(64, larger(machine->item_rows, machine->item_cols));
 }
 
-/* Powers of two up to the quantum, then its multiples in steps of about 3%. */
+/* Powers of two up to the quantum, then its multiples in steps of about 3%. With routes, each tile
+ * passes over y or dx, so taller ones pay; and a gradient's only sum is a carry, of few steps. */
 static sizes list_rows(const tilemlp_plan *plan) {
   const tilemlp_tile_policy tile = plan->options.tile;
   const int64_t tokens = plan->all_rows;
@@ -58,11 +59,13 @@ static sizes list_rows(const tilemlp_plan *plan) {
     const int64_t most = smaller(tokens, MAX_ROWS);
     return (sizes){{smaller(round_up(rows, plan->context->layer->alignment), most)}, 1};
   }
+  const bool routed = plan->context->layer->routes > 0;
   const int64_t step = quantum(plan);
-  const int64_t most = smaller(tokens, MAX_PLANNED_ROWS);
+  const int64_t most = smaller(tokens, (int64_t)MAX_PLANNED_ROWS * (routed ? 2 : 1));
+  const int64_t least = routed && plan->carried ? ceil_div(tokens, MAX_CARRY_STEPS) : 0;
   sizes list = {{most}, 1};
   for (int64_t rows = plan->context->layer->alignment; rows < most;) {
-    list.values[list.count++] = rows;
+    if (rows >= least) list.values[list.count++] = rows;
     rows = rows < step ? smaller(2 * rows, step) : rows + (step * (1 + (rows / step / 40)));
   }
   return list;

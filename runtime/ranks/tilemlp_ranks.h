@@ -152,6 +152,8 @@ typedef struct tilemlp_mlp_options {
   void *grads[TILEMLP_MAX_PARAMS];
   void *carries[TILEMLP_MAX_PARAMS]; /* config.borrow with lasting_carry: a byte per element */
   bool distinct;
+
+  bool no_routing_grad; /* experts: nothing needs the gradient of the routing weights */
 } tilemlp_mlp_options;
 
 /* What <name>_add_mlp() passes on. */

@@ -48,7 +48,8 @@ describe("the key experts", function()
   it("is part of the fingerprint", function()
     local fingerprint = require("tilemlp.emit.fingerprint")
     local seen = {}
-    for _, change in ipairs({ "experts=none", "bias=false", "experts.top_k=3", "experts.count=9" }) do
+    local changes = { "experts=none", "bias=false", "experts.top_k=3", "experts.count=9" }
+    for _, change in ipairs(changes) do
       local spec = assert(load(change))
       local value = fingerprint(spec, tilemlp.stages(spec, "cpu").model)
       assert.is_nil(seen[value], change)

@@ -7,6 +7,7 @@
 #include "oblong_ranks.h"
 #include "paired_ranks.h"
 #include "plain_ranks.h"
+#include "routed_ranks.h"
 #include "stacked_ranks.h"
 #include "thin_ranks.h"
 #include "tied_ranks.h"
@@ -16,4 +17,4 @@
 
 const layer layers[LAYERS] = {LAYER(plain), LAYER(stacked), LAYER(paired), LAYER(alternate_rows),
                               LAYER(tied),  LAYER(narrow),  LAYER(wide),   LAYER(thin),
-                              LAYER(coded), LAYER(oblong),  LAYER(llama)};
+                              LAYER(coded), LAYER(routed),  LAYER(oblong), LAYER(llama)};

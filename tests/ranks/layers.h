@@ -14,6 +14,7 @@ typedef enum layer_id {
   WIDE,
   THIN,   /* two units of fp16, all kept */
   CODED,  /* bf16, with FP8 products */
+  ROUTED, /* 2 of 5 experts */
   OBLONG, /* 4096 by 1024 */
   LLAMA,
   LAYERS

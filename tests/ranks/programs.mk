@@ -11,7 +11,7 @@ MPIRUN ?= mpirun --oversubscribe --allow-run-as-root --bind-to none
 export OPENBLAS_NUM_THREADS = 1
 
 # Changes to spec.lua, in the order of layers.h.
-layers := plain stacked paired alternate_rows tied narrow wide thin coded oblong llama
+layers := plain stacked paired alternate_rows tied narrow wide thin coded routed oblong llama
 set_stacked := layout=stacked weight_order=in_out bias=true output_scale=0.7 sharding=tensor
 set_paired := layout=interleaved bias=true activation=gelu sharding=ddp
 set_alternate_rows := layout=interleaved intermediate=77
@@ -20,6 +20,7 @@ set_narrow := dtype=bf16 hidden=64 intermediate=200 bias=true
 set_wide := hidden=512
 set_thin := dtype=fp16 hidden=75 intermediate=2 keep=all
 set_coded := dtype=bf16 compute=fp8 hidden=80 intermediate=272 bias=true
+set_routed := layout=stacked bias=true experts.count=5 experts.top_k=2
 set_oblong := dtype=bf16 hidden=4096 intermediate=1024
 set_llama := dtype=bf16 hidden=4096 intermediate=14336
 

@@ -38,6 +38,8 @@
   TEST(gather, beside_a_tensor_axis)                                                               \
   TEST(fp8, kept_sums_meet_the_weights_of_forward)                                                 \
   TEST(fp8, exchange_tiles_share_the_casts_of_weights)                                             \
+  TEST(experts, experts_match_one_process)                                                         \
+  TEST(experts, a_tensor_axis_refuses_experts)                                                     \
   TEST(large, bytes_of_4096_by_1024)                                                               \
   TEST(large, half_the_bytes_of_llama)                                                             \
   TEST(property, random_models_gathered_as_fp8)                                                    \

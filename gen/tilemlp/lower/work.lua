@@ -89,6 +89,9 @@ function price.operation(program, operation, joins)
     end
     add(program.work.fused, work, { joins = joins })
     add(program.work.library, work, {})
+    if operation.priced_as then
+      price_pass(program, operation, operation.outputs[1], true, 2) -- the expert that a tile cuts
+    end
   elseif operation.kind == "thin" then
     price_pass(program, operation, operation.inputs[1], joins)
   elseif operation.kind == "combine" then

@@ -43,7 +43,6 @@ function experts.rule(spec, fail)
   refuse(spec.adapter, "adapter", "an adapter has no axis of experts")
   refuse(spec.weights == "nf4", "weights", "4-bit weights have no axis of experts")
   refuse(spec.sharding == "tensor", "sharding", 'the routing is not gathered; use "ddp" or "fsdp"')
-  refuse((spec.gather or "dtype") ~= "dtype", "gather", "scales are not kept for each expert")
   refuse((spec.ties or {}).down, "ties.down", "a gradient gathers either x or dy, not both")
 end
 

@@ -42,6 +42,7 @@ tilemlp_plan_options tilemlp_options_for(const tilemlp_kind *kind,
   options.path = batch->path;
   if (batch->evaluation) return options;
   options.dx = kind->no_dx ? TILEMLP_NONE : kind->info.dtype;
+  if (kind->facts.routed && !kind->no_routing_grad) options.routing_grad = TILEMLP_FP32;
   options.lasting_carry = config->lasting_carry;
   for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) {
     const tilemlp_dtype dtype = kind->facts.params[i].dtype;
@@ -54,7 +55,7 @@ tilemlp_plan_options tilemlp_options_for(const tilemlp_kind *kind,
 static bool same_options(const tilemlp_plan_options *a, const tilemlp_plan_options *b) {
   return a->tokens == b->tokens && a->tile.kind == b->tile.kind && a->tile.value == b->tile.value &&
          a->keep == b->keep && a->path == b->path && a->dx == b->dx &&
-         memcmp(a->grads, b->grads, sizeof a->grads) == 0;
+         a->routing_grad == b->routing_grad && memcmp(a->grads, b->grads, sizeof a->grads) == 0;
 }
 
 /* The GPU is idle while a step is planned, and most steps are like the last. */
@@ -83,6 +84,12 @@ tilemlp_status tilemlp_run_layer(tilemlp_transport *transport, tilemlp_kind *kin
     tilemlp_drain(transport, transport->config.collective_stream);
     TILEMLP_TRY(transport->broken);
     kind->has_run[backward] |= size;
+  }
+
+  /* On the library path experts wait for the model's stream, also with no timeout. */
+  if (transport->count > 1 && kind->facts.routed && shared->info.path == TILEMLP_PATH_LIBRARY) {
+    tilemlp_drain(transport, transport->config.stream);
+    TILEMLP_TRY(transport->broken);
   }
   return (backward ? tilemlp_backward : tilemlp_forward)(shared->plan, args);
 }

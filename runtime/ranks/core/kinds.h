@@ -15,7 +15,7 @@ typedef struct tilemlp_shared_plan {
 
 typedef struct tilemlp_kind {
   tilemlp_bundle bundle;
-  bool frozen[TILEMLP_MAX_PARAMS], no_dx;
+  bool frozen[TILEMLP_MAX_PARAMS], no_dx, no_routing_grad;
   tilemlp_context *context; /* for this rank's slice of the units */
   tilemlp_context_info info;
   tilemlp_layer_facts facts;

@@ -9,6 +9,8 @@ tilemlp_layer_facts tilemlp_layer_facts_of(const tilemlp_context *context) {
                                .needs_forward_weights = layer->keep_binds_weights,
                                .tile = layer->tile,
                                .keep = layer->keep};
+  facts.routed = layer->routes > 0;
+  if (facts.routed) facts.why_not_split = "the experts' routing is not gathered with the tokens";
   for (int i = 0; i < layer->parameters_count; i++) {
     const tilemlp_parameter *parameter = &layer->parameters[i];
     const bool units_in_cols = parameter->cols.axis == TILEMLP_ALL_UNITS;

@@ -21,6 +21,7 @@ typedef struct tilemlp_layer_facts {
   int64_t units;
   int64_t unit_alignment;     /* a slice is a multiple of this many units */
   bool needs_forward_weights; /* backward must see the very values that forward projected with */
+  bool routed;                /* it has experts */
   const char *why_not_split;  /* over a tensor axis; NULL if it can be */
   tilemlp_tile_policy tile;
   int64_t keep; /* bytes, TILEMLP_KEEP_NONE or TILEMLP_KEEP_ALL */

@@ -54,6 +54,7 @@ static int32_t find_kind(const tilemlp_kinds *kinds, const tilemlp_kind *wanted)
   for (; i < kinds->count; i++) {
     const tilemlp_kind *kind = &kinds->list[i];
     if (kind->bundle.create == wanted->bundle.create && kind->no_dx == wanted->no_dx &&
+        kind->no_routing_grad == wanted->no_routing_grad &&
         memcmp(kind->frozen, wanted->frozen, sizeof kind->frozen) == 0) {
       break;
     }
@@ -171,7 +172,9 @@ static tilemlp_status append_mlp(tilemlp_ranks *ranks, const addition *added, in
 
   /* Both are drafted past the end of their lists, and counted only if all goes well. */
   tilemlp_kind *fresh = &kinds[ranks->kinds.count];
-  *fresh = (tilemlp_kind){.bundle = added->bundle, .no_dx = options->no_dx};
+  *fresh = (tilemlp_kind){.bundle = added->bundle,
+                          .no_dx = options->no_dx,
+                          .no_routing_grad = options->no_routing_grad};
   memcpy(fresh->frozen, options->frozen, sizeof fresh->frozen);
   tilemlp_mlp *mlp = &mlps[ranks->mlp_count];
   *mlp = (tilemlp_mlp){.kind = find_kind(&ranks->kinds, fresh)};
