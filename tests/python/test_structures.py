@@ -1,5 +1,6 @@
 """MLPs that are built otherwise than Llama's, and what `patch` says where it finds none."""
 
+import types
 import warnings
 
 import pytest
@@ -133,14 +134,43 @@ def test_a_subclass_of_linear_that_computes_something_else_is_called(name):
     assert_follows(with_up(NOT_A_PRODUCT[name]), "generic")
 
 
-def test_a_subclass_of_linear_is_followed_when_its_settings_change():
-    block = with_up(lambda m, x: product(m, x.relu() if m.rectifies else x), rectifies=False)
+class Optional(nn.Linear):
+    def __init__(self):
+        super().__init__(HIDDEN, UNITS, bias=False)
+        self.rectifies, self._factor, self.activation = False, 1, None
+        self.config, self.inputs = types.SimpleNamespace(factor=1), None
+
+    def forward(self, x):
+        if self.inputs is not None:
+            self.inputs.append(x.shape[-1])
+        y = product(self, x.relu() if self.rectifies else x)
+        factor = self._factor * self.config.factor
+        y = y if factor == 1 else y * factor
+        return y if self.activation is None else self.activation(y)
+
+
+SETTINGS = {
+    "flag": lambda m: setattr(m, "rectifies", True),
+    "private": lambda m: setattr(m, "_factor", 2),
+    "function": lambda m: setattr(m, "activation", torch.tanh),
+    "config": lambda m: setattr(m.config, "factor", 2),
+    "record": lambda m: setattr(m, "inputs", []),
+}
+
+
+@pytest.mark.filterwarnings("ignore:tilemlp")
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_a_subclass_of_linear_is_followed_when_its_settings_change(setting):
+    block = Gated()
+    block.gate, block.up = Optional(), Optional()
     model, plain, report = twins(block)
     x = tokens(9)
-    for rectifies in (False, True):
-        model.up.rectifies = plain.up.rectifies = rectifies
-        assert_same(step(model, x), step(plain, x))
-    assert report.calls[""] == {"generated": 1, "generic": 1, "untiled": 0}
+    assert_same(step(model, x), step(plain, x))
+    for one in (model, plain):
+        SETTINGS[setting](one.up)
+    assert_same(step(model, x), step(plain, x))
+    assert model.up.inputs == plain.up.inputs
+    assert (report.calls[""]["generated"], sum(report.calls[""].values())) == (1, 2)
 
 
 def test_a_subclass_of_linear_compiles_as_one_graph():

@@ -8,7 +8,9 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tilemlp._patching import standin
+from tilemlp._patching.premises import Premises
 from tilemlp._patching.structure import is_stacked
+from tilemlp._paths import state
 from tilemlp._tracing import probes
 
 _INPUTS, _OUTPUTS = 32, 48  # of the small copy that is run
@@ -16,8 +18,8 @@ _INPUTS, _OUTPUTS = 32, 48  # of the small copy that is run
 # Besides views. A collective, a clamp or a quantiser shows as something else, whatever its values.
 _OPERATORS = {"mm", "addmm", "bmm", "add", "sum", "clone", "_unsafe_view", "_to_copy"}
 
-_verdicts: dict[tuple[object, ...], bool] = {}
-_setting_names: dict[type, tuple[str, ...]] = {}  # for torch.compile, which cannot list attributes
+_MOST_VERDICTS = 16  # for one class, whose forward may name something that never stops changing
+_verdicts: dict[tuple[object, ...], tuple[tuple[Premises, bool], ...]] = {}
 
 
 class _OnlyAProduct(TorchDispatchMode):
@@ -27,17 +29,28 @@ class _OnlyAProduct(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
+def _without_effects(copy: nn.Module, x: Tensor) -> Tensor:
+    own, others = state.held_by(copy)
+    before = state.Snapshot([*own, *state.reached_from(others)])
+    try:
+        y = type(copy).forward(copy, x)
+        if before.has_changed():
+            raise ValueError("it stores something, which the kernels would not")
+        return y
+    finally:
+        before.restore()
+
+
 def _computes_a_product(layer: nn.Linear, training: bool) -> bool:
     copy = standin.shell(layer, standin.kind_of(layer))
     shape = (2, _OUTPUTS) if is_stacked(layer) else (_OUTPUTS,)
-    outputs = _OUTPUTS * (
-        2 if is_stacked(layer) and layer.out_features != layer.weight.shape[1] else 1
-    )
+    counts_both = is_stacked(layer) and layer.out_features != layer.weight.shape[1]
+    outputs = 2 * _OUTPUTS if counts_both else _OUTPUTS
     vars(copy).update(in_features=_INPUTS, out_features=outputs, training=training)
 
     def theirs(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         vars(copy).update(weight=weight, bias=None if bias is None else bias.view(shape))
-        return type(copy).forward(copy, x)
+        return _without_effects(copy, x)
 
     def plain(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         flat = functional.linear(x, weight.flatten(0, -2), None if bias is None else bias[0])
@@ -77,20 +90,18 @@ def _holds_a_slice(layer: nn.Linear) -> bool:
 
 
 def is_plain(layer: nn.Module) -> bool:
-    """The verdict is kept for each forward and each setting of the layer's numbers and flags."""
+    """A verdict serves every layer of its class for which the values that forward names agree."""
     if not isinstance(layer, nn.Linear) or layer._modules or _holds_a_slice(layer):
         return False
-    kind, is_compiling = type(layer), torch.compiler.is_compiling()
-    if not is_compiling:
-        _setting_names[kind] = tuple(
-            name
-            for name, value in vars(layer).items()
-            if isinstance(value, (int, float, str))
-            and not name.startswith(("_", "ds_", "applied_pre_backward", "training"))
-        )
-    names = _setting_names.get(kind, ())
-    settings = tuple([getattr(layer, name, None) for name in names])
-    key = (kind, kind.forward, names, settings, tuple(layer._parameters), layer.bias is None)
-    if not is_compiling and key not in _verdicts:
-        _verdicts[key] = _examine(layer)
-    return _verdicts.get(key, False)
+    kind = type(layer)
+    key = (kind, tuple(layer._parameters), tuple(layer._buffers), layer.bias is None)
+    known = _verdicts.get(key, ())
+    if torch.compiler.is_compiling():  # which checks only some premises, so several may hold
+        found = [verdict for premises, verdict in known if premises.hold_when_compiled(layer)]
+        return len(found) > 0 and all(found)
+    for premises, verdict in known:
+        if premises.hold(layer):
+            return verdict
+    verdict = _examine(layer)
+    _verdicts[key] = ((Premises(layer, kind.forward), verdict), *known)[:_MOST_VERDICTS]
+    return verdict
