@@ -1,7 +1,9 @@
 /* What test_conversions.py calls, as C or as CUDA. Each function returns NULL, or why it failed.
  * On the GPU all work is on the default stream, as PyTorch's is. */
-#include "ranks/device.h"
+#include "ranks/quantize/coders.h"
 #include "tilemlp_fp8.h"
+
+#include <string.h>
 
 #ifdef __CUDACC__
 #define EXPORT extern "C"
@@ -40,7 +42,6 @@ EXPORT const char *widen(int64_t e5m2, const uint8_t *codes, float *values, int6
 /* Quantises `values` as the only shard of a weight, and widens the message in their place. */
 EXPORT const char *round_trip(int64_t scaling, int64_t dtype, int64_t rows, int64_t cols,
                               void *values, uint8_t *message, uint32_t *largest) {
-  const tilemlp_device_operations *device = tilemlp_ranks_device();
   tilemlp_coding job;
   memset(&job, 0, sizeof job);
   job.scaling = (tilemlp_scaling)scaling;
@@ -52,8 +53,9 @@ EXPORT const char *round_trip(int64_t scaling, int64_t dtype, int64_t rows, int6
   job.messages = message;
   job.maxima = largest;
   job.ranks = 1;
-  const char *failure = job.scaling == TILEMLP_PER_TENSOR ? device->measure(&job, NULL) : NULL;
-  if (!failure) failure = device->quantize(&job, NULL);
-  return failure ? failure : device->widen(&job, NULL);
+  const char *failure =
+      job.scaling == TILEMLP_PER_TENSOR ? tilemlp_measure_shard(&job, NULL) : NULL;
+  if (!failure) failure = tilemlp_quantize_shard(&job, NULL);
+  return failure ? failure : tilemlp_widen_messages(&job, NULL);
 }
 // NOLINTEND(misc-use-internal-linkage)

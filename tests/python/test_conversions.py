@@ -17,7 +17,7 @@ from tilemlp._gathering import fp8
 
 HERE = Path(__file__).resolve().parent
 RUNTIME = HERE.parents[1] / "runtime"
-INCLUDES = ("runtime/include", "templates/common", "templates/fp8")
+INCLUDES = ("runtime", "runtime/include", "templates", "templates/common", "templates/fp8")
 FORMATS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 DTYPES = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
 
@@ -32,9 +32,9 @@ def call(tmp_path_factory):
         nvcc = shutil.which("nvcc") or f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin/nvcc"
         card = "-arch=sm_{}{}".format(*torch.cuda.get_device_capability())
         command = [nvcc, "-std=c++17", card, "-Xcompiler=-fPIC", "-x", "cu"]
-        command.append(RUNTIME / "ranks/device_cuda.cu")
+        command.append(RUNTIME / "ranks/quantize/coders_cuda.cu")
     else:
-        command = ["cc", "-std=c11", "-fPIC", RUNTIME / "ranks/device_cpu.c"]
+        command = ["cc", "-std=c11", "-fPIC", RUNTIME / "ranks/quantize/coders_cpu.c"]
     path = tmp_path_factory.mktemp("conversions") / "conversions.so"
     command += [HERE / "conversions.c", "-O3", "-shared", "-o", path, "-lm"]
     command += [f"-I{HERE.parents[1] / folder}" for folder in INCLUDES]

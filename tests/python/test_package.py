@@ -50,8 +50,8 @@ def test_an_install_runs_the_example(source, tmp_path):
     shutil.copy(ROOT / "examples/finetune.py", tmp_path)
     tools = tmp_path / "bin"
     tools.mkdir()
-    for name in ("cc", "as", "ld"):
-        (tools / name).symlink_to(shutil.which(name))
+    for name in ("cc", "as", "ld"):  # the system's own, since a wrapper would search PATH for them
+        (tools / name).symlink_to(shutil.which(name, path=os.defpath) or shutil.which(name))
     environment = os.environ | {
         "PATH": str(tools),
         "PYTHONPATH": str(tmp_path / "site"),
