@@ -65,8 +65,7 @@ static tilemlp_matrix floats_in(void *space, int64_t rows, int64_t cols) {
 static void add_thin_term(const tilemlp_queue *queue, const tilemlp_thin_term *term,
                           const tilemlp_matrix *total, int64_t row, int64_t col) {
   float *space = float_at(total, total->rows, 0);
-  const int64_t room =
-      (queue->staging_bytes / (int64_t)sizeof(float)) - (total->rows * total->cols);
+  const int64_t room = panel_floats(queue) - (total->rows * total->cols);
   const int64_t rank = term->low.cols;
   int64_t side = total->rows > total->cols ? total->rows : total->cols;
   while (side * (side + (2 * rank)) > room) side = (side + 1) / 2;
@@ -91,30 +90,70 @@ static void add_thin_term(const tilemlp_queue *queue, const tilemlp_thin_term *t
   }
 }
 
+#if LAYER_FP8
+/* The part of a copy that starts at element (row, col), as what its codes are worth. */
+typedef struct worth_job {
+  const tilemlp_thin_product *product;
+  int64_t row, col;
+  tilemlp_matrix to;
+} worth_job;
+
+TILEMLP_INLINE void worth_row(const worth_job *job, int64_t row) {
+  const tilemlp_thin_product *product = job->product;
+  float *to = float_at(&job->to, row, 0);
+  for (int64_t col = job->col; col < job->col + job->to.cols; col++) {
+    const uint8_t *span = codes_at(&product->wide, job->row + row, col - (col % ALIGNMENT));
+    const float code = tilemlp_e4m3_to_float(span[col % ALIGNMENT]);
+    *to++ = widen(narrow(code * product->col_scales[col] * product->token_scales[job->row + row]));
+  }
+}
+SIMD_TASK(worth_rows, worth_row)
+
+#endif
+/* At most `rows` x `cols` of the wide operand, from element (row, col) on, as fp32 in `space`. */
+static tilemlp_matrix wide_panel(thread_pool *pool, const tilemlp_thin_product *product,
+                                 int64_t row, int64_t col, int64_t rows, int64_t cols,
+                                 float *space) {
+  const tilemlp_matrix *wide = &product->wide;
+#if LAYER_FP8
+  if (product->token_scales) {
+    const worth_job job = {
+        product, row, col,
+        floats_in(space, least(rows, wide->rows - row), least(cols, wide->cols - col))};
+    pool_run(pool, worth_rows, &job, job.to.rows, job.to.cols);
+    return job.to;
+  }
+#endif
+  return as_floats(pool, window(wide, row, col, rows, cols), space);
+}
+
 /* The panel of a thin product's result that starts at element (row, col). */
 static void multiply_thin_panel(const tilemlp_queue *queue, const tilemlp_thin_product *product,
                                 panel_shape shape, int64_t row, int64_t col) {
   const bool is_low = product->form == TILEMLP_LOW;
   const bool of_a = product->form == TILEMLP_A_GRAD;
-  const tilemlp_matrix first = of_a ? product->thin : product->wide;
-  const tilemlp_matrix second = of_a ? product->wide : product->thin;
-  const tilemlp_matrix lefts = is_low ? first : tilemlp_transposed(first);
-  const tilemlp_matrix rights = is_low ? tilemlp_transposed(second) : second;
-
   const tilemlp_sum *sum = &product->sum;
   const tilemlp_matrix total = floats_in(queue->staging, least(shape.rows, sum->out.rows - row),
                                          least(shape.cols, sum->out.cols - col));
-  float *left_space = float_at(&total, total.rows, 0);
-  float *right_space = left_space + (total.rows * shape.depth);
-  const int64_t depth = even_part(lefts.cols, shape.depth);
-  for (int64_t done = 0; done < lefts.cols; done += depth) {
-    const tilemlp_matrix left =
-        as_floats(queue->state, window(&lefts, row, done, total.rows, depth), left_space);
-    const tilemlp_matrix right =
-        as_floats(queue->state, window(&rights, done, col, depth, total.cols), right_space);
-    if (is_low) scale_and_drop(queue->state, left, 1, mask_from(product->mask, row, done));
-    if (of_a) scale_and_drop(queue->state, right, 1, mask_from(product->mask, done, col));
-    sgemm(&left, &right, &total, done > 0);
+
+  /* The result's long side runs along the wide operand, and its short side along the rank. */
+  const int64_t start = of_a ? col : row;
+  const int64_t length = of_a ? total.cols : total.rows;
+  const tilemlp_matrix thins = is_low ? tilemlp_transposed(product->thin) : product->thin;
+  float *wide_space = float_at(&total, total.rows, 0);
+  float *thin_space = wide_space + (length * shape.depth);
+  const int64_t depth = even_part(thins.rows, shape.depth);
+  for (int64_t done = 0; done < thins.rows; done += depth) {
+    const tilemlp_matrix wide =
+        is_low ? wide_panel(queue->state, product, start, done, length, depth, wide_space)
+               : wide_panel(queue->state, product, done, start, depth, length, wide_space);
+    const tilemlp_matrix thin = as_floats(
+        queue->state, window(&thins, done, of_a ? row : col, depth, of_a ? total.rows : total.cols),
+        thin_space);
+    const tilemlp_matrix left = is_low ? wide : tilemlp_transposed(of_a ? thin : wide);
+    scale_and_drop(queue->state, wide, 1,
+                   mask_from(product->mask, is_low ? start : done, is_low ? done : start));
+    sgemm(&left, of_a ? &wide : &thin, &total, done > 0);
   }
   if (is_low) scale_and_drop(queue->state, total, product->scale, (tilemlp_mask){0});
   merge(queue->state, &(merge_job){.sum = sum, .row = row, .col = col, .in = total});

@@ -5,6 +5,10 @@
 #include "cpu/blas.h"
 #include "cpu/sums.h"
 
+#if LAYER_FP8
+#include "cpu/fp8/staging.h"
+#endif
+
 #include <limits.h>
 
 /* A panel of the result is rows x cols, and one sgemm sums over `depth`. */
@@ -21,6 +25,7 @@ static panel_shape choose_panel(const tilemlp_queue *queue, const tilemlp_matrix
   return (panel_shape){least(out->rows, INT_MAX), least(out->cols, INT_MAX), INT_MAX};
 }
 #else
+#if !LAYER_FP8
 /* Staging holds three panels: the two operands, widened, and the result, which is rounded once it
  * is complete. Widening costs 1 / side of the product, so the side need not pass 768; nor the
  * hidden size, which keeps a small layer's scratch small. The least staging grows with the layer
@@ -30,10 +35,16 @@ enum {
   MIN_KIB = LAYER_HIDDEN < 256 ? 16 : (LAYER_HIDDEN < 4096 ? LAYER_HIDDEN / 16 : 256),
   MIN_STAGING = MIN_KIB << 10,
   MAX_STAGING = ((3 * MAX_SIDE * MAX_SIDE * 4) + 255) / 256 * 256,
+  PANEL_BYTES = MAX_STAGING,
 };
+#endif
+
+static int64_t panel_floats(const tilemlp_queue *queue) {
+  return least(queue->staging_bytes, PANEL_BYTES) / (int64_t)sizeof(float);
+}
 
 static panel_shape choose_panel(const tilemlp_queue *queue, const tilemlp_matrix *out) {
-  const int64_t floats = least(queue->staging_bytes, MAX_STAGING) / (int64_t)sizeof(float);
+  const int64_t floats = panel_floats(queue);
   int64_t side = MAX_SIDE;
   while (3 * side * side > floats) side--;
   const int64_t rows = even_part(out->rows, side);

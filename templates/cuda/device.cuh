@@ -53,7 +53,12 @@ inline void describe_machines(const State &state, tilemlp_device *device) {
   fused.bytes_per_second = 20e12;
   fused.item_seconds = 2e-6;
   fused.carry_bytes = 10;
+#if LAYER_ADAPTER && LAYER_CAN_FUSE
+  fused.max_staging = kPartsBytesWanted;
+  fused.stages_sums = true;
+#else
   fused.max_staging = 4 << 20;
+#endif
 }
 
 inline const char *fill_state(State &state, const tilemlp_config *config, tilemlp_device *device) {
@@ -83,9 +88,7 @@ inline const char *fill_state(State &state, const tilemlp_config *config, tileml
   TRY(open_library(state, config->intermediate, major));
 #endif
   device->state = &state;
-#if LAYER_CAN_FUSE && LAYER_ADAPTER
-  device->why_not_fused = "the fused kernels take no adapters";
-#elif LAYER_CAN_FUSE
+#if LAYER_CAN_FUSE
   device->why_not_fused = open_fused(state, config->intermediate, major);
 #elif LAYER_FP32
   device->why_not_fused = "the spec is fp32";
@@ -143,7 +146,14 @@ inline const char *multiply(const tilemlp_queue *queue, const tilemlp_product *p
 #if LAYER_ADAPTER
 inline const char *multiply_thin(const tilemlp_queue *queue, const tilemlp_thin_product *products,
                                  int count) {
+#if LAYER_FP8
+  return multiply_thin_on_hopper(queue, products, count);
+#else
+#if LAYER_CAN_FUSE
+  if (queue->fused) return multiply_thin_on_hopper(queue, products, count);
+#endif
   return multiply_thin_by_library(queue, products, count);
+#endif
 }
 
 #endif
@@ -172,6 +182,9 @@ constexpr tilemlp_kernels list_kernels() noexcept {
 #if LAYER_ADAPTER
   kernels.copy_factors = copy_factors;
   kernels.multiply_thin = multiply_thin;
+#if LAYER_FP8
+  kernels.adapt_norms = adapt_norms;
+#endif
 #endif
 #if LAYER_NF4
   kernels.widen_nf4 = widen_nf4;

@@ -7,7 +7,7 @@
  * The scales come from norms. By Cauchy-Schwarz |G| <= |x| |w| + |bias|, likewise U and dA, and the
  * activation is sampled over that range. They owe nothing to an earlier call or to another token.
  *
- * The includer brings the bundle's activation, tm_max(), quotient(), root() and bias_at(). */
+ * The includer brings the bundle's activation, tm_max(), quotient(), root() and entry_at(). */
 #ifndef TILEMLP_FP8_RECIPE_H
 #define TILEMLP_FP8_RECIPE_H
 
@@ -94,6 +94,21 @@ TILEMLP_INLINE limits limits_of(float x_norm, const unit_size *unit) {
   return chosen;
 }
 
+#if LAYER_ADAPTER
+/* `squares` has the sum of squares of each row of job->inner. The weight and those rows are taken
+ * to be at right angles. That is no strict bound, but a strict one would cost the usual values
+ * their digits. */
+TILEMLP_INLINE void adapt_norm(const tilemlp_adapted_norms *job, const float *squares,
+                               int64_t unit) {
+  float added = 0;
+  for (int64_t row = 0; row < job->outer.rows; row++) {
+    const float entry = job->scale * entry_at(job->outer.data, (row * job->outer.stride) + unit);
+    added += entry * entry * squares[row];
+  }
+  if (added != 0) job->norms[unit] = hypotf(job->norms[unit], root(added));
+}
+
+#endif
 /* Where a unit's gate or up entry is in the vectors that follow a projection's columns. */
 TILEMLP_INLINE int projection_of(int side) {
   return LAYER_PROJECTIONS == 2 ? side : 0;
@@ -109,7 +124,7 @@ TILEMLP_INLINE unit_size size_of_unit(const tilemlp_scales *units, int64_t unit)
     const int projection = projection_of(side);
     const int64_t column = column_of(unit, side);
     size.norms[side] = units->project_norms[projection][column];
-    size.biases[side] = LAYER_BIAS ? fabsf(bias_at(units->biases[projection], column)) : 0.0F;
+    size.biases[side] = LAYER_BIAS ? fabsf(entry_at(units->biases[projection], column)) : 0.0F;
   }
   size.down_norm = units->backproject ? units->backproject_norms[unit] : 0.0F;
   return size;
@@ -150,6 +165,12 @@ TILEMLP_INLINE limits larger_limits(limits a, limits b) {
   return larger;
 }
 
+/* The derivative is linear in dA, so an epilogue passes it a plain sum of codes, and dA's scales
+ * are part of pre_grad_cast. But a sum that takes an adapter's term has been scaled already. */
+TILEMLP_INLINE float value_grad_scale(const tilemlp_scales *scales, int64_t index) {
+  return LAYER_ADAPTER ? 1.0F : scales->backproject[index];
+}
+
 /* `share` is the largest over the rungs. A tied gradient sums A and dU, so they have one factor. */
 TILEMLP_INLINE void set_unit_scales(const tilemlp_scales *units, int64_t unit, limits share) {
   if (LAYER_TIE_DOWN) share.value = share.grads[1] = fmaxf(share.value, share.grads[1]);
@@ -161,12 +182,11 @@ TILEMLP_INLINE void set_unit_scales(const tilemlp_scales *units, int64_t unit, l
     const int64_t column = column_of(unit, side);
     units->pre_grad[projection][column] = share.grads[side];
     units->pre_grad_cast[projection][column] =
-        units->backproject[unit] * cast_for(share.grads[side]);
+        value_grad_scale(units, unit) * cast_for(share.grads[side]);
   }
 }
 
-/* The derivative is linear in dA, so an epilogue passes it a plain sum of codes, and dA's scales
- * are part of pre_grad_cast. A token may be in the padding. */
+/* A token may be in the padding. */
 TILEMLP_INLINE void set_token_scales(const tilemlp_scales *tokens, int64_t token,
                                      const unit_size *largest) {
   const bool exists = token < tokens->count;
@@ -178,7 +198,7 @@ TILEMLP_INLINE void set_token_scales(const tilemlp_scales *tokens, int64_t token
   const float dy_norm = tokens->backproject_norms[token];
   tokens->pre_grad[0][token] = exists ? per_norm * dy_norm : 0.0F;
   tokens->pre_grad_cast[0][token] =
-      tokens->backproject[token] * cast_for(dy_norm) * cast_for(per_norm);
+      value_grad_scale(tokens, token) * cast_for(dy_norm) * cast_for(per_norm);
 }
 
 #endif

@@ -7,6 +7,7 @@
 -- whose scales along the summed axis they take on before they are rounded.
 local Program = require("tilemlp.model.program")
 local Scales = require("tilemlp.lower.fp8_scales")
+local adapted_norms = require("tilemlp.lower.fp8_norms")
 local needs = require("tilemlp.model.needs")
 
 -- TILEMLP_FP8_ALIGNMENT and TILEMLP_FP8_SLAB in templates/bundle/kernels.h.in.
@@ -65,6 +66,26 @@ function Rewrite:product(product)
     table.insert(product.inputs, right)
   end
   product.inputs[#product.inputs + 1] = product.bias
+  for _, term in ipairs(product.thin_terms or {}) do
+    table.insert(product.inputs, term[1])
+    table.insert(product.inputs, term[2])
+  end
+end
+
+--- The activation's results exist only as codes, so a thin product widens those to 16 bits.
+---@param thin tilemlp.Operation
+function Rewrite:thin(thin)
+  local wide = self.program:buffer(thin.inputs[1])
+  if wide.tensor then
+    return
+  end
+  local copy = self:copy(wide.name, "tokens", thin.needs)
+  thin.inputs[1] = copy
+  for _, field in ipairs(thin.fields) do
+    field[2] = field[1] == "wide" and copy or field[2]
+  end
+  table.insert(thin.fields, { "token_scales", (self.scales:along(wide.name, "tokens")) })
+  table.insert(thin.fields, { "col_scales", (self.scales:along(wide.name, wide.cols)) })
 end
 
 --- A column sum of one of the activation's results becomes a row sum of its copy by tokens.
@@ -192,8 +213,9 @@ end
 
 --- The casts and scales that come before everything else. Backward casts the projections' factors
 --- even where their results were kept, because it needs their scales.
+---@param norms tilemlp.Operation[] these edit the units' norms
 ---@return tilemlp.Operation[]
-function Rewrite:preparation()
+function Rewrite:preparation(norms)
   local operations, any = {}, {}
   for _, copy in ipairs(self.copies) do
     any = needs.union(any, copy.needs)
@@ -201,6 +223,9 @@ function Rewrite:preparation()
   for _, round in ipairs({ { "call", "unit" }, { "tile", "token" } }) do
     local place, axis = round[1], round[2]
     self:cast_round(operations, place, true)
+    for _, operation in ipairs(place == "call" and norms or {}) do
+      operations[#operations + 1] = operation
+    end
     operations[#operations + 1] = {
       kind = "scale",
       name = axis .. "_scales",
@@ -223,16 +248,19 @@ end
 ---@return tilemlp.Operation[]
 local function rewrite_pass(program, scales, operations)
   local rewrite = setmetatable({ program = program, scales = scales, copies = {} }, Rewrite)
-  for _, kind in ipairs({ "product", "sum", "map" }) do
+  local norms = adapted_norms(program, scales, operations)
+  for _, kind in ipairs({ "product", "thin", "sum", "map" }) do
     for _, operation in ipairs(operations) do
       if operation.kind == kind then
         rewrite[kind](rewrite, operation)
       end
     end
   end
-  local rewritten = rewrite:preparation()
+  -- What the model prepares once per call, such as the factors' copies, stays at the front.
+  local rewritten, front = rewrite:preparation(norms), 0
   for _, operation in ipairs(operations) do
-    rewritten[#rewritten + 1] = operation
+    front = front + (operation.place == "call" and 1 or 0)
+    table.insert(rewritten, operation.place == "call" and front or #rewritten + 1, operation)
   end
   return rewritten
 end

@@ -150,9 +150,6 @@ function adapter.rule(spec, fail)
   if spec.adapter then
     check_adapter(spec, fail)
   end
-  if spec.compute == "fp8" and spec.adapter then
-    fail("adapter", 'compute = "fp8" has no kernels for adapters')
-  end
   if spec.sharding == "tensor" and spec.adapter then
     fail("adapter", 'sharding = "tensor" would leave each rank a part of the factors\' gradients')
   end

@@ -69,7 +69,7 @@ TILEMLP_INLINE void load_pre(float *pre, const activate_job *job, int64_t row, i
     const float *scales = units->project[projection] + column;
     float biases[ALIGNMENT] = {0};
     for (int i = 0; LAYER_BIAS && i < ALIGNMENT; i++) {
-      biases[i] = bias_at(units->biases[projection], column + i);
+      biases[i] = entry_at(units->biases[projection], column + i);
     }
     const uint16_t *sums = sums_at(&job->pre[projection], row, col);
     float *values = pre + (square * SQUARE);
@@ -77,7 +77,8 @@ TILEMLP_INLINE void load_pre(float *pre, const activate_job *job, int64_t row, i
 #pragma omp simd
       for (int i = 0; i < ALIGNMENT; i++) {
         const float sum = widen_bf16(sums[(token * ALIGNMENT) + i]);
-        values[(token * ALIGNMENT) + i] = (sum * (tokens[token] * scales[i])) + biases[i];
+        const float scale = LAYER_ADAPTER ? 1.0F : tokens[token] * scales[i];
+        values[(token * ALIGNMENT) + i] = (sum * scale) + biases[i];
       }
     }
   }

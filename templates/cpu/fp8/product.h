@@ -3,22 +3,12 @@
 #define TILEMLP_CPU_FP8_PRODUCT_H
 
 #include "cpu/blas.h"
-#include "cpu/fp8/squares.h"
+#include "cpu/fp8/staging.h"
 #include "cpu/sums.h"
 
-/* Staging is small beside the copies of the weights, so it has one size for every plan. */
-enum {
-  SIDE = LAYER_HIDDEN < 64 ? 64 : (LAYER_HIDDEN < 512 ? LAYER_HIDDEN / 32 * 32 : 512),
-  DEPTH = SIDE < 256 ? SIDE : 256,
-};
-
-typedef struct staging {
-  float worth[256]; /* of each code; looking it up is faster than computing it */
-  float total[SIDE * SIDE], left[SIDE * DEPTH], right[SIDE * DEPTH];
-  uint16_t sums[LAYER_PROJECTIONS + 1][SIDE * SIDE]; /* G, U and dA, unless they have a place */
-} staging;
-
-enum { MIN_STAGING = sizeof(staging), MAX_STAGING = sizeof(staging) };
+#if LAYER_ADAPTER
+#include "cpu/adapters.h"
+#endif
 
 static const char *tabulate_codes(const tilemlp_queue *queue) {
   staging *space = queue->staging; /* a call without tokens has none */
@@ -69,7 +59,32 @@ static tilemlp_matrix decode(const tilemlp_queue *queue, const tilemlp_matrix *c
                           .transposed = copy->transposed};
 }
 
-/* The plain sums of a panel, in staging. */
+typedef struct finish_job {
+  const tilemlp_product *product;
+  panel part;
+  tilemlp_matrix total;
+} finish_job;
+
+TILEMLP_INLINE void scale_sums(const finish_job *job, int64_t row) {
+  const float row_scale = job->product->row_scales[job->part.row + row];
+  const float *scales = job->product->col_scales + job->part.col;
+  float *values = float_at(&job->total, row, 0);
+#pragma omp simd
+  for (int64_t i = 0; i < job->part.cols; i++) values[i] *= row_scale * scales[i];
+}
+#if LAYER_ADAPTER
+SIMD_TASK(scale_rows_of_sums, scale_sums)
+
+static void scale_and_add_thin_terms(const tilemlp_queue *queue, finish_job job) {
+  job.total.rows = least(job.part.rows, job.product->left[0].rows - job.part.row);
+  pool_run(queue->state, scale_rows_of_sums, &job, job.total.rows, job.part.cols);
+  for (int i = 0; i < TILEMLP_MAX_TERMS && job.product->thin[i].low.data; i++) {
+    add_thin_term(queue, &job.product->thin[i], &job.total, job.part.row, job.part.col);
+  }
+}
+#endif
+
+/* The sums of a panel, in staging. Without adapters they are plain, and still lack their scales. */
 static tilemlp_matrix sum_codes(const tilemlp_queue *queue, const tilemlp_product *product,
                                 panel part) {
   staging *space = queue->staging;
@@ -86,23 +101,17 @@ static tilemlp_matrix sum_codes(const tilemlp_queue *queue, const tilemlp_produc
       sgemm(&left, &right, &total, term > 0 || done > 0);
     }
   }
+#if LAYER_ADAPTER
+  scale_and_add_thin_terms(queue, (finish_job){product, part, total});
+#endif
   return total;
 }
-
-typedef struct finish_job {
-  const tilemlp_product *product;
-  panel part;
-  tilemlp_matrix total;
-} finish_job;
 
 TILEMLP_INLINE void finish_row(const finish_job *job, int64_t row) {
   const tilemlp_product *product = job->product;
   const panel part = job->part;
-  const float row_scale = product->row_scales[part.row + row];
-  const float *scales = product->col_scales + part.col;
   float *values = float_at(&job->total, row, 0);
-#pragma omp simd
-  for (int64_t i = 0; i < part.cols; i++) values[i] *= row_scale * scales[i];
+  if (!LAYER_ADAPTER) scale_sums(job, row);
 #if LAYER_BIAS
   if (product->bias) {
     const element *bias = (const element *)product->bias + part.col;

@@ -7,8 +7,8 @@
 
 #include <math.h>
 
-TILEMLP_INLINE float bias_at(const void *bias, int64_t index) {
-  return widen(((const element *)bias)[index]);
+TILEMLP_INLINE float entry_at(const void *elements, int64_t index) {
+  return widen(((const element *)elements)[index]);
 }
 
 /* Like libm's, these pass over a NaN. Calls to libm would keep the recipe's loops scalar. */
@@ -92,5 +92,20 @@ static const char *scale_tokens(const tilemlp_queue *queue, const tilemlp_scales
   leave_default_environment(&callers);
   return NULL;
 }
+#if LAYER_ADAPTER
+
+static const char *adapt_norms(const tilemlp_queue *queue, const tilemlp_adapted_norms *job) {
+  (void)queue;
+  const fenv_t callers = enter_default_environment();
+  float squares[LAYER_MAX_RANK] = {0};
+  for (int64_t row = 0; row < job->inner.rows; row++) {
+    const element *inner = element_at(&job->inner, row, 0);
+    for (int64_t i = 0; i < LAYER_HIDDEN; i++) squares[row] += widen(inner[i]) * widen(inner[i]);
+  }
+  for (int64_t unit = 0; unit < job->outer.cols; unit++) adapt_norm(job, squares, unit);
+  leave_default_environment(&callers);
+  return NULL;
+}
+#endif
 
 #endif

@@ -6,9 +6,9 @@
 namespace {
 
 #if LAYER_FP32_FACTORS
-using Factor = float;
+using FactorElement = float;
 #else
-using Factor = Element;
+using FactorElement = Element;
 #endif
 
 struct FactorCopies {
@@ -22,8 +22,8 @@ __global__ void __launch_bounds__(kPointwiseThreads)
     const tilemlp_matrix &from = copies.list[i].from;
     const tilemlp_matrix &to = copies.list[i].to;
     for_my_elements(to.rows, to.cols, [&](int64_t row, int64_t col) {
-      *at(to, row, col) =
-          Element(*at<Factor>(from, from.transposed ? col : row, from.transposed ? row : col));
+      *at(to, row, col) = Element(
+          *at<FactorElement>(from, from.transposed ? col : row, from.transposed ? row : col));
     });
   }
 }

@@ -3,6 +3,10 @@
 
 #include "cuda/sm90/units.cuh"
 
+#if LAYER_ADAPTER
+#include "cuda/sm90/adapters/terms.cuh"
+#endif
+
 namespace {
 
 struct Backprojection {
@@ -17,8 +21,14 @@ struct Backprojection {
 
   struct Operands {
     CUtensorMap dy, weight;
+#if LAYER_ADAPTER
+    SideBySideTerms<1, true> adapter;
+#endif
 
     const char *fill(const tilemlp_queue *queue, const tilemlp_product *backproject) {
+#if LAYER_ADAPTER
+      TRY(adapter.fill(queue, backproject));
+#endif
       TRY(map_operand(queue, backproject->left[0], &dy));
       return map_operand(queue, backproject->right[0], &weight);
     }
@@ -31,14 +41,20 @@ struct Backprojection {
     const Panel weight{&from.weight, item.col, kUnits / kBox, kWeightKMajor, true};
 #pragma unroll 1
     for (int step = 0; step < kHiddenSteps; step++) producer.load_step(step, dy, weight);
+#if LAYER_ADAPTER
+    from.adapter.produce(producer, item.row, item.col);
+#endif
   }
 
   /* Multiplies while `epilogue` runs, then holds the result. */
   template <class Epilogue>
-  DEVICE void consume(Consumer &consumer, const Operands & /*from*/, const Item & /*item*/,
-                      Epilogue &epilogue) {
+  DEVICE void consume(Consumer &consumer, [[maybe_unused]] const Operands &from,
+                      [[maybe_unused]] const Item &item, Epilogue &epilogue) {
     Accumulators<kUnits> sums;
     consumer.multiply<true, kWeightKMajor>(sums, kHiddenSteps, epilogue);
+#if LAYER_ADAPTER
+    from.adapter.add(consumer, item, sums);
+#endif
 #pragma unroll
     for (int patch = 0; patch < kPatches; patch++) held.fragments[patch] = round_patch(sums, patch);
   }

@@ -9,6 +9,12 @@
 #else
 #include "cuda/sm90/activate_grad.cuh"
 #endif
+#if LAYER_ADAPTER
+#include "cuda/sm90/adapters/thin.cuh"
+#if LAYER_FP8
+#include "cuda/sm90/adapters/norms.cuh"
+#endif
+#endif
 
 namespace {
 
@@ -32,6 +38,12 @@ inline const char *open_fused(State &state, int64_t intermediate, int major) {
 #if LAYER_FP8
   TRY(load_cast_kernels());
   TRY(load_scale_kernels());
+#endif
+#if LAYER_ADAPTER
+  TRY(load_thin_kernels());
+#if LAYER_FP8
+  TRY(load(adapt_norms_kernel));
+#endif
 #endif
   TRY(load_job<Activate>());
   TRY(load_job<ActivateGrad<true>>());

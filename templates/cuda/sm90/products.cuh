@@ -6,6 +6,9 @@
 #if LAYER_FP8
 #include "cuda/sm90/fp8/sum.cuh"
 #endif
+#if LAYER_ADAPTER
+#include "cuda/sm90/adapters/terms.cuh"
+#endif
 
 namespace {
 
@@ -27,6 +30,9 @@ struct Products {
   Operands operands[TILEMLP_MAX_PRODUCTS];
   Destination destinations[TILEMLP_MAX_PRODUCTS];
   Work<TILEMLP_MAX_PRODUCTS> work;
+#if LAYER_ADAPTER
+  SummedTerms adapters;
+#endif
 
   /* wgmma's shape and transposes are immediates, so each kind of product has its own loops. */
   template <class Body> DEVICE void with_kind(const Item &item, Body body) const {
@@ -69,6 +75,9 @@ struct Products {
       } else {
         produce_terms<decltype(kind), false>(producer, item);
       }
+#if LAYER_ADAPTER
+      adapters.produce<decltype(kind)>(producer, item);
+#endif
     });
   }
 
@@ -92,6 +101,9 @@ struct Products {
 #else
         consumer.multiply<K::kLeftKMajor, K::kRightKMajor>(sums, steps, epilogue);
 #endif
+#if LAYER_ADAPTER
+        adapters.add<K>(consumer, item, sums);
+#endif
         epilogue.hold(consumer, sums);
       });
       epilogue.to = Cursor::of(to, corner);
@@ -107,6 +119,9 @@ struct Products {
       TRY(map_operand(queue, product.left[i], &from.left[i]));
       TRY(map_operand(queue, product.right[i], &from.right[i]));
     }
+#if LAYER_ADAPTER
+    TRY(adapters.fill(queue, index, product));
+#endif
     const auto needed = static_cast<int>(ceil_div<int64_t>(product.left[0].cols, kStepDepth));
     from.term_steps = ceil_div(padded_steps(needed * product.terms), product.terms);
     from.terms = product.terms;

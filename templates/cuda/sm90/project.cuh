@@ -7,6 +7,10 @@
 #include "cuda/common/activate.cuh"
 #include "cuda/sm90/units.cuh"
 
+#if LAYER_ADAPTER
+#include "cuda/sm90/adapters/terms.cuh"
+#endif
+
 namespace {
 
 struct Projection {
@@ -20,6 +24,9 @@ struct Projection {
 
   struct Operands {
     CUtensorMap x, weights[LAYER_PROJECTIONS];
+#if LAYER_ADAPTER
+    SideBySideTerms<LAYER_PROJECTIONS, false> adapters;
+#endif
 #if LAYER_BIAS
     const Element *biases[LAYER_PROJECTIONS];
     int cols; /* of each projection */
@@ -33,6 +40,9 @@ struct Projection {
         cols = static_cast<int>(project[i].sum.out.cols);
 #endif
       }
+#if LAYER_ADAPTER
+      TRY(adapters.fill(queue, project));
+#endif
       return map_operand(queue, project->left[0], &x);
     }
   };
@@ -57,6 +67,9 @@ struct Projection {
       producer.load_step(step, x, weight(0));
 #endif
     }
+#if LAYER_ADAPTER
+    from.adapters.produce(producer, item.row, first_col(item));
+#endif
   }
 
   /* Multiplies while `epilogue` runs, then holds the result. */
@@ -68,6 +81,9 @@ struct Projection {
 #endif
     Accumulators<kItemCols> sums;
     consumer.multiply<true, kWeightKMajor>(sums, kHiddenSteps, epilogue);
+#if LAYER_ADAPTER
+    from.adapters.add(consumer, item, sums);
+#endif
 #if LAYER_BIAS
     ptx::wait_for_copies<Epilogue::kCopyGroups>();
     add_bias(sums);

@@ -117,15 +117,21 @@ struct PreQuads {
   }
 
   static DEVICE PreQuads scaled(const uint4 (&pre)[kSides], int half, const SliceScales &scales) {
+#if !LAYER_ADAPTER
     const float2 tokens = scales.of_tokens(SliceScales::kTokenProject);
+#endif
     PreQuads result;
 #pragma unroll
     for (int n = 0; n < kSides; n++) {
       const int s = side(half, n);
       const int g = group(half, n);
       const Quad sums = g ? Quad::of(pre[s].z, pre[s].w) : Quad::of(pre[s].x, pre[s].y);
+#if LAYER_ADAPTER
+      result.quads[n] = sums; /* which were scaled before the adapters' terms were added */
+#else
       result.quads[n] =
           sums.times_tokens(tokens).times_columns(scales.of_columns(SliceScales::kProject + s, g));
+#endif
       if (LAYER_BIAS) result.quads[n] = result.quads[n].plus_columns(scales.biases(s, g));
     }
     return result;

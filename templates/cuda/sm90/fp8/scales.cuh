@@ -4,8 +4,8 @@
 #include "cuda/common/launch.cuh"
 #include "cuda/sm90/fp8/pieces.cuh"
 
-TILEMLP_INLINE float bias_at(const void *biases, int64_t index) {
-  return static_cast<float>(static_cast<const Element *>(biases)[index]);
+TILEMLP_INLINE float entry_at(const void *elements, int64_t index) {
+  return static_cast<float>(static_cast<const Element *>(elements)[index]);
 }
 
 /* Not `/` and sqrtf, which --use_fast_math would make approximate. */

@@ -82,8 +82,10 @@ struct ItemScales {
     ptx::commit_copies();
   }
 
-  template <int kCount> DEVICE void apply(const Consumer &consumer, float (&sums)[kCount]) const {
-    ptx::wait_for_copies<0>();
+  /* kLater groups of copies, committed since, may still be on their way. */
+  template <int kLater = 0, int kCount>
+  DEVICE void apply(const Consumer &consumer, float (&sums)[kCount]) const {
+    ptx::wait_for_copies<kLater>();
     __syncwarp();
     const int lane = ptx::lane();
     const uint32_t row = rows_at(consumer) + (lane / 4 * 4);

@@ -5,6 +5,10 @@
 #include "cuda/sm90/epilogue.cuh"
 #include "cuda/sm90/fp8/activate.cuh"
 
+#if LAYER_ADAPTER
+#include "cuda/sm90/adapters/scaled_terms.cuh"
+#endif
+
 #include <type_traits>
 
 namespace {
@@ -16,14 +20,23 @@ template <int kWeights, int kEach> struct Factor {
 
   struct Operands {
     CUtensorMap tokens, weights[kWeights];
+#if LAYER_ADAPTER
+    ScaledTerms<kWeights, kEach == 1> adapters;
+#endif
 
     const char *fill(const tilemlp_queue *queue, const tilemlp_product *products) {
       for (int i = 0; i < kWeights; i++) TRY(map_operand(queue, products[i].right[0], &weights[i]));
+#if LAYER_ADAPTER
+      TRY(adapters.fill(queue, products));
+#endif
       return map_operand(queue, products->left[0], &tokens);
     }
   };
 
   Held<kSlices> held[kEach];
+#if LAYER_ADAPTER
+  ItemScales scales;
+#endif
 
   static DEVICE void produce(Producer &producer, const Operands &from, const Item &item) {
     const Panel tokens{&from.tokens, item.row, kLeftBoxes, true, false};
@@ -39,12 +52,24 @@ template <int kWeights, int kEach> struct Factor {
         producer.load_step(step, tokens, weight(0));
       }
     }
+#if LAYER_ADAPTER
+    from.adapters.produce(producer, item.row, item.col * kColsPerUnit);
+#endif
   }
 
   /* Multiplies while `epilogue` runs, then holds the result. */
-  template <class Epilogue> DEVICE void consume(Consumer &consumer, Epilogue &epilogue) {
+  template <class Epilogue>
+  DEVICE void consume(Consumer &consumer, [[maybe_unused]] const Operands &from,
+                      [[maybe_unused]] const Item &item, Epilogue &epilogue) {
+#if LAYER_ADAPTER
+    from.adapters.fetch_scales(consumer, item, item.col * kColsPerUnit, scales);
+#endif
     Accumulators<kItemCols> sums;
     consumer.multiply<true, true>(sums, kHiddenSteps, epilogue);
+#if LAYER_ADAPTER
+    scales.apply<Epilogue::kLaterCopies>(consumer, sums);
+    from.adapters.add(consumer, item, sums);
+#endif
 #pragma unroll
     for (int i = 0; i < kEach * kSlices; i++) {
       const bool paired = kColsPerUnit == 2;
@@ -94,6 +119,9 @@ template <Role kRole> struct UnitsJob {
 
     /* Sixteen copies of the activation would overflow the instruction cache. */
     static constexpr int kUnroll = kRole == Role::kBackproject ? kSlices : 8;
+#if LAYER_ADAPTER
+    static constexpr int kLaterCopies = kRole == Role::kBackproject ? 0 : kAhead;
+#endif
     static constexpr int kSlotBytes = kWarpScratchBytes / kAhead;
     static_assert(SliceScales::kBytes + (kSides * kPatchBytes) <= kSlotBytes);
 
@@ -173,8 +201,9 @@ template <Role kRole> struct UnitsJob {
 
   DEVICE void consume(Consumer &consumer, Mailbox &mailbox) const {
     Epilogue epilogue{*this};
-    consume_fetching(consumer, mailbox, epilogue, Epilogue::kAhead,
-                     [&](const Item & /*item*/) { epilogue.factor.consume(consumer, epilogue); });
+    consume_fetching(consumer, mailbox, epilogue, Epilogue::kAhead, [&](const Item &item) {
+      epilogue.factor.consume(consumer, operands, item, epilogue);
+    });
   }
 
   static const char *launch(const tilemlp_queue *queue, const tilemlp_product *products,

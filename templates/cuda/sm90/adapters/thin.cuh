@@ -1,0 +1,194 @@
+/* Launches thin products: pairs those that read the same operand, and cuts the operands up.
+ *
+ * Small rectangles fill the card, and large ones leave fewer parts to store and add up. The parts
+ * must fit in the staging. A product on its own can always do without any. */
+#pragma once
+
+#include "cuda/sm90/adapters/parts.cuh"
+#include "cuda/sm90/adapters/sweep.cuh"
+
+#include <cmath>
+
+namespace {
+
+/* The parts start after the fused kernels' counters. A wave of rectangles needs about this much. */
+constexpr int64_t kPartsOffset = 256, kPartsBytesWanted = int64_t{kRankSlice} * (5 << 18);
+
+/* The products of one sweep. Either may be null. */
+struct ThinPair {
+  const tilemlp_thin_product *low, *grad;
+
+  const tilemlp_thin_product &any() const { return low ? *low : *grad; }
+
+  static int64_t rank_of(const tilemlp_thin_product &product) {
+    return product.form == TILEMLP_LOW ? product.thin.rows : product.thin.cols;
+  }
+
+  /* Takes `other` too, if it is of the missing kind and reads the very same elements. */
+  bool join(const tilemlp_thin_product &other) {
+    const tilemlp_thin_product &own = any();
+    const tilemlp_thin_product *&place = other.form == TILEMLP_LOW ? low : grad;
+    const bool same_mask = own.mask.threshold == other.mask.threshold &&
+                           (!own.mask.threshold || own.mask.weight == other.mask.weight);
+    if (place || own.wide.data != other.wide.data || own.wide.cols != other.wide.cols ||
+        rank_of(own) != rank_of(other) || !same_mask) {
+      return false;
+    }
+    place = &other;
+    return true;
+  }
+
+  /* Into even rectangles of at most `area` squares, as long as possible along what is summed. */
+  Cut cut(int64_t area) const {
+    const auto even = [](int length, int64_t most) {
+      return ceil_div(length, ceil_div<int>(length, std::clamp<int64_t>(most, 1, length)));
+    };
+    const auto down = static_cast<int>(ceil_div<int64_t>(any().wide.rows, kSquare));
+    const auto across = static_cast<int>(ceil_div<int64_t>(any().wide.cols, kSquare));
+    const int64_t wanted = low ? area : area / down;
+    const int width = even(across, grad ? std::min<int64_t>(wanted, kMostAcross) : wanted);
+    return {down, across, even(down, area / width), width,
+            ceil_div<int>(rank_of(any()), kRankSlice)};
+  }
+
+  int64_t parts_bytes(const Cut &cut) const {
+    const auto of = [](const tilemlp_thin_product *product, int parts) {
+      return product && parts > 1 ? product->sum.out.rows * product->sum.out.cols * parts : 0;
+    };
+    return (of(low, cut.strips()) + of(grad, cut.bands())) * int64_t{sizeof(float)};
+  }
+};
+
+struct SweepPlan {
+  ThinPair pairs[TILEMLP_MAX_BATCH] = {};
+  int count = 0;
+  int64_t area = 0;
+  double cost = INFINITY; /* in the time that a block takes for one square */
+
+  SweepPlan(const tilemlp_queue *queue, const tilemlp_thin_product *products, int product_count,
+            bool joins) {
+    for (const tilemlp_thin_product *next = products; next < products + product_count; next++) {
+      if (joins && count > 0 && pairs[count - 1].join(*next)) continue;
+      pairs[count++] =
+          next->form == TILEMLP_LOW ? ThinPair{next, nullptr} : ThinPair{nullptr, next};
+    }
+    choose_area(state_of(queue).multiprocessors, queue->staging_bytes - kPartsOffset);
+  }
+
+  void choose_area(int64_t workers, int64_t room) {
+    constexpr int kSquaresToStart = 2;
+    int64_t squares = 0;
+    for (int i = 0; i < count; i++) squares += pairs[i].cut(1).rectangles();
+    for (int64_t most = ceil_div(squares, workers);; most += 1 + (most / 16)) {
+      int64_t rectangles = 0;
+      int64_t largest = 0;
+      int64_t bytes = 0;
+      for (int i = 0; i < count; i++) {
+        const Cut cut = pairs[i].cut(most);
+        rectangles += cut.rectangles();
+        largest = std::max(largest, int64_t{cut.height} * cut.width);
+        bytes += pairs[i].parts_bytes(cut);
+      }
+      const double time =
+          static_cast<double>(ceil_div(rectangles, workers) * (kSquaresToStart + largest)) +
+          (2 * static_cast<double>(bytes) / static_cast<double>(kSquareBytes * workers));
+      if (bytes <= room && time < cost) {
+        cost = time;
+        area = most;
+      }
+      if (most >= squares || static_cast<double>(most) >= cost) return;
+    }
+  }
+};
+
+/* Fills in a launch's two kernels' arguments. */
+struct ThinLaunch {
+  const tilemlp_queue *queue;
+  float *free_floats;
+  Sweeps sweeps{};
+  AllParts parts{};
+  int64_t rectangles = 0, threads = 0;
+
+  ThinOutput output(const tilemlp_thin_product &product, int count) {
+    const float scale = product.form == TILEMLP_LOW ? product.scale : 1.0F;
+    ThinOutput to{product.sum, 0, scale, product.form == TILEMLP_A_GRAD};
+    if (count == 1) return to;
+    const tilemlp_matrix &out = product.sum.out;
+    to.part_floats = out.rows * out.cols;
+    parts.list[parts.count++] = {product.sum, free_floats, static_cast<uint32_t>(count),
+                                 static_cast<uint32_t>(to.part_floats)};
+    to.sum = {};
+    to.sum.out = {free_floats, out.rows, out.cols, out.cols, false};
+    to.sum.fp32 = true;
+    free_floats += count * to.part_floats;
+    threads += to.part_floats;
+    return to;
+  }
+
+  const char *add(const ThinPair &pair, const Cut &cut) {
+    const tilemlp_thin_product &any = pair.any();
+    Sweep &sweep = sweeps.list[sweeps.count++];
+    sweep.cut = cut;
+    sweep.mask = any.mask;
+    rectangles += cut.rectangles();
+    if (pair.low) {
+      sweep.low = output(*pair.low, cut.strips());
+      TRY(map_16_bit(queue, pair.low->thin, kRankSlice, &sweep.factor));
+    }
+    if (pair.grad) {
+      sweep.grad = output(*pair.grad, cut.bands());
+      TRY(map_16_bit(queue, pair.grad->thin, kBox, &sweep.thin));
+    }
+#if LAYER_FP8
+    if (any.token_scales) {
+      sweep.scales = {any.token_scales, any.col_scales, static_cast<int>(any.wide.rows),
+                      static_cast<int>(any.wide.cols)};
+      return map_operand(queue, any.wide, &sweep.wide);
+    }
+#endif
+    return map_16_bit(queue, any.wide, kBox, &sweep.wide);
+  }
+
+  /* As launch_job() does, this lets a kernel start up while the one before it ends. */
+  template <class Argument>
+  const char *start(void (*kernel)(Argument), int64_t blocks, int block_threads, int shared_bytes,
+                    const Argument &argument) const {
+    State &state = state_of(queue);
+    cudaLaunchAttribute early{};
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed =
+        state.fused_launches++ > 0 && !state.shares_card;
+    cudaLaunchConfig_t config = launch_config(queue, blocks, block_threads);
+    config.dynamicSmemBytes = shared_bytes;
+    config.attrs = &early;
+    config.numAttrs = 1;
+    return launch(config, kernel, argument);
+  }
+
+  const char *run() const {
+    const int64_t blocks = std::min<int64_t>(rectangles, state_of(queue).multiprocessors);
+    TRY(start(sweep_kernel, blocks, kThreads, SweepRing::kBytes, sweeps));
+    if (parts.count == 0) return nullptr;
+    return start(parts_kernel, blocks_allowed(queue, ceil_div<int64_t>(threads, kPartsThreads)),
+                 kPartsThreads, 0, parts);
+  }
+};
+
+inline const char *multiply_thin_on_hopper(const tilemlp_queue *queue,
+                                           const tilemlp_thin_product *products, int count) {
+  const SweepPlan joined(queue, products, count, true);
+  const SweepPlan apart = joined.count < count ? SweepPlan(queue, products, count, false) : joined;
+  const SweepPlan &plan = joined.cost < apart.cost ? joined : apart;
+  ThinLaunch job{queue, static_cast<float *>(queue->staging) + (kPartsOffset / sizeof(float))};
+  for (int i = 0; i < plan.count; i++) TRY(job.add(plan.pairs[i], plan.pairs[i].cut(plan.area)));
+  return job.run();
+}
+
+inline const char *load_thin_kernels() {
+  TRY(load(parts_kernel));
+  TRY(load(sweep_kernel));
+  return why_failed(cudaFuncSetAttribute(sweep_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                         SweepRing::kBytes));
+}
+
+} // namespace
