@@ -28,7 +28,7 @@ NEEDS_test = $(NEEDS_test-gen) $(NEEDS_test-sanitize) $(NEEDS_test-nvcc)
 NEEDS_test-gpu-layer = $(NEEDS_test-nvcc)
 NEEDS_test-gpu = $(NEEDS_test-gpu-layer)
 NEEDS_test-memcheck = $(NEEDS_test-gpu-layer)
-NEEDS_fixtures = python:torch=torch python:numpy=numpy python:lupa=lupa
+NEEDS_fixtures = python:torch=torch python:numpy=numpy python:lupa=lupa python:bitsandbytes=bitsandbytes
 NEEDS_model-fixture = $(NEEDS_fixtures) python:transformers=transformers
 NEEDS_test-model = $(NEEDS_test-gpu-layer) $(NEEDS_model-fixture)
 # Debian 12 has clang 22 only in its security archive. Where apt lacks that, PyPI has the same tools.

@@ -57,7 +57,7 @@ sources := $(wildcard tests/layer/*.c tests/golden/*.c) tests/support/device_$(t
   $(filter-out %/bundle.c tests/support/device_%,$(wildcard tests/support/*.c))
 objects := $(sources:%.c=$(build)/%.o)
 headers := $(wildcard tests/support/*.h) $(wildcard runtime/include/*.h)
-compile = $(CC) -std=c11 $(flags) -Itests $(includes) $(CMOCKA_CFLAGS) $(BLAS_CFLAGS)
+compile = $(CC) -std=c11 $(flags) -Itests -Itemplates/adapters $(includes) $(CMOCKA_CFLAGS) $(BLAS_CFLAGS)
 
 # Every bundle is linked with one runtime, as in a program that vendors several.
 runtime := $(build)/libtilemlp.a

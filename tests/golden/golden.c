@@ -151,6 +151,7 @@ static void as_accurate_as_pytorch_at_any_tile_count(void **state) {
     for (int i = 0; i < 4; ++i) {
       scenario s = usual_scenario(p, TILEMLP_TILE_COUNT, counts[i]);
       s.options.path = path;
+      for (int slot = 0; slot < PARAM_SLOTS; ++slot) want(&s, p, slot, input_dtype(p, slot));
       if (i == 1) s.options.keep = TILEMLP_KEEP_ALL;
       if (i == 3) s.options.block = (p->intermediate / 32 + 1) * 8;
       const trial t = run_trial(p, s);

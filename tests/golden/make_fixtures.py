@@ -12,13 +12,15 @@ import lupa
 import numpy as np
 import torch
 import torch.nn.functional as F
+from adapters import FACTORS, WEIGHTS, adapt, draw_nf4, read_ranks
+from streams import random_bits, random_values
 
 HERE = Path(__file__).parent
 TOKENS, SEED = 512, 20
 SKETCHES, SKETCH_SEED = 4, 99
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
-# In the order of the slots of tests/support/problem.h.
+# In the order of their random streams in tests/support/problem.c.
 PARAMS = ["gate", "up", "gate_up", "down", "gate_bias", "up_bias", "gate_up_bias", "down_bias"]
 INPUTS = [*PARAMS, "x", "dy"]
 
@@ -56,21 +58,9 @@ def read_spec(path):
     spec = defaults | dict(lupa.LuaRuntime().execute(path.read_text()))
     spec["ties"] = dict(spec.get("ties", {}))
     spec["experts"] = dict(spec.get("experts", {}))
+    spec["ranks"] = read_ranks(spec)
     spec["in_out"] = spec.get("weight_order") == "in_out"
     return spec
-
-
-def random_bits(seed, count):
-    """As in tests/support/numbers.c."""
-    z = np.arange(1, count + 1, dtype=np.uint64) + np.uint64(seed << 32)
-    z *= np.uint64(0x9E3779B97F4A7C15)
-    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return z ^ (z >> np.uint64(31))
-
-
-def random_values(seed, count):
-    return ((random_bits(seed, count) >> np.uint64(40)) * 2.0**-23 - 1) * math.sqrt(3)
 
 
 def draw_inputs(spec):
@@ -94,7 +84,28 @@ def draw_inputs(spec):
             shape = (spec["experts"]["count"], *shape)
         values = random_values(SEED * len(INPUTS) + INPUTS.index(name), math.prod(shape)) * scale
         inputs[name] = torch.from_numpy(values).float().to(DTYPES[spec["dtype"]]).reshape(shape)
-    return inputs
+        if spec.get("weights") == "nf4" and name in WEIGHTS:
+            index, dtype = WEIGHTS.index(name), inputs[name].dtype
+            inputs[name] = draw_nf4(shape, scale, index % 2 == 0, SEED * len(INPUTS) + index, dtype)
+    return inputs | draw_factors(spec)
+
+
+def draw_factors(spec):
+    hidden, units = spec["hidden"], spec["intermediate"]
+    factors = {}
+    for weight, rank in spec["ranks"].items():
+        out, into = {"gate_up": (2 * units, hidden), "down": (hidden, units)}.get(
+            weight, (units, hidden)
+        )
+        dtype = DTYPES[spec["adapter"]["dtype"] or spec["dtype"]]
+        for name, shape, size in (
+            (f"{weight}_a", (rank, into), 1),
+            (f"{weight}_b", (out, rank), 0.5),
+        ):
+            stream = 2**24 + SEED * len(INPUTS) + FACTORS.index(name)
+            values = random_values(stream, math.prod(shape)) * (size / math.sqrt(shape[1]))
+            factors[name] = torch.from_numpy(values).float().to(dtype).reshape(shape)
+    return factors
 
 
 def draw_routing(spec):
@@ -113,7 +124,8 @@ def linear(spec, tensors, name, x):
     else:
         name = spec["ties"].get(name, name)
         weight = tensors[name]
-    return F.linear(x, weight.T if spec["in_out"] else weight, tensors.get(f"{name}_bias"))
+    result = F.linear(x, weight.T if spec["in_out"] else weight, tensors.get(f"{name}_bias"))
+    return adapt(spec, tensors, name, x, result, SEED)
 
 
 def project(spec, tensors):
@@ -124,7 +136,8 @@ def project(spec, tensors):
     if spec["layout"] == "separate":
         return linear(spec, tensors, "gate", x), linear(spec, tensors, "up", x)
     both = linear(spec, tensors, "gate_up", x)
-    return both.chunk(2, dim=1) if spec["layout"] == "stacked" else (both[:, ::2], both[:, 1::2])
+    gate, up = both.chunk(2, 1) if spec["layout"] == "stacked" else (both[:, ::2], both[:, 1::2])
+    return adapt(spec, tensors, "gate", x, gate, SEED), adapt(spec, tensors, "up", x, up, SEED)
 
 
 def layer(spec, tensors):
@@ -169,11 +182,11 @@ def leave_out_kinks(spec, inputs):
 
 def autograd(forward, inputs, dtype):
     leaves = {name: tensor.to(dtype).clone().requires_grad_() for name, tensor in inputs.items()}
-    if "routing" in inputs and dtype != torch.float64:
-        leaves["routing"] = inputs["routing"].clone().requires_grad_()
+    if dtype != torch.float64:  # a routing and the factors may have a type of their own
+        leaves = {name: tensor.clone().requires_grad_() for name, tensor in inputs.items()}
     y = forward(leaves)
     y.backward(leaves["dy"].detach())
-    grads = {name: leaves[name].grad for name in PARAMS if name in leaves}
+    grads = {name: leaves[name].grad for name in PARAMS + FACTORS if name in leaves}
     routing = {"routing_grad": leaves["routing"].grad} if "routing" in leaves else {}
     return grads | {"dx": leaves["x"].grad, "y": y.detach()} | routing
 

@@ -68,6 +68,7 @@ static void more_tokens_than_planned_are_refused(void **state) {
 static void structs_may_end_where_they_used_to(void **state) {
   (void)state;
   if (tested_layer()->experts) skip_because("the routing lies beyond that");
+  if (has_adapters(tested_layer()) || tested_layer()->nf4) skip_because("scales lie beyond that");
   const problem *p = usual_problem();
   trial t = trial_open(p, usual_scenario(p, TILEMLP_TILE_COUNT, 2));
   t.args.size = offsetof(tilemlp_args, stream) + sizeof t.args.stream;
@@ -82,7 +83,7 @@ enum { MICRO_BATCHES = 128 };
 
 static void give_carries(trial *t, buffer *carries) {
   for (int slot = 0; slot < PARAM_SLOTS; ++slot) {
-    if (!has_slot(t->problem, slot)) continue;
+    if (!has_result(t->problem, slot)) continue;
     carries[slot] = buffer_new(slot_count(t->problem, slot), 0);
     t->args.carries[slot] = carries[slot].data;
   }
@@ -114,8 +115,8 @@ static void expect_exact_sums(const problem *p, scenario s) {
   for (int call = 1; call <= MICRO_BATCHES; ++call) {
     trial_backward(&t);
     for (int slot = 0; slot < PARAM_SLOTS; ++slot) {
-      t.args.add_grads[slot] = has_slot(p, slot);
-      if (!has_slot(p, slot) || (call > 1 && call < MICRO_BATCHES)) continue;
+      t.args.add_grads[slot] = has_result(p, slot);
+      if (!has_result(p, slot) || (call > 1 && call < MICRO_BATCHES)) continue;
       float *once = buffer_read(&reference.outputs[slot], "the reference");
       const double error = error_after(&t, slot, once, call);
       free(once);
@@ -126,7 +127,7 @@ static void expect_exact_sums(const problem *p, scenario s) {
     }
   }
   for (int slot = 0; slot < PARAM_SLOTS; ++slot) {
-    if (has_slot(p, slot)) free(buffer_read(&carries[slot], "a carry"));
+    if (has_result(p, slot)) free(buffer_read(&carries[slot], "a carry"));
     buffer_free(&carries[slot]);
   }
   trial_close(&t);
@@ -135,6 +136,7 @@ static void expect_exact_sums(const problem *p, scenario s) {
 
 static const variant *small_narrow_layer(void) {
   if (tested_layer()->dtype == TILEMLP_FP32) skip_because("fp32 gradients have no carry");
+  if (tested_layer()->nf4 && !has_adapters(tested_layer())) skip_because("nothing is trained");
   if (!is_small_layer()) skip_because("the layer is too large for so many calls");
   return tested_layer();
 }

@@ -25,6 +25,9 @@ static void run_with_tokens(const problem *p, int64_t tokens, tilemlp_dtype grad
   device_upload(dy + start, p->inputs[SLOT_Y], LAST_TOKENS * row_bytes);
   t.args.x = x;
   t.args.dy = dy;
+  tilemlp_adapter_args adapter = p->adapter;
+  adapter.first_token -= tokens - LAST_TOKENS;
+  if (t.args.adapter) t.args.adapter = &adapter;
   trial_backward(&t);
 
   buffer_free(&t.outputs[SLOT_Y]); /* there was no forward */

@@ -36,7 +36,7 @@ static void each_gradient_alone(void **state) {
   (void)state;
   const problem *p = usual_problem();
   for (int slot = 0; slot <= SLOT_X; ++slot) {
-    if (!has_slot(p, slot)) continue;
+    if (!has_result(p, slot)) continue;
     scenario s = usual_scenario(p, TILEMLP_TILE_COUNT, 2);
     want_all(&s, p, TILEMLP_NONE);
     want(&s, p, slot, p->layer->dtype);
@@ -111,7 +111,9 @@ static problem steep_problem(const variant *layer) {
 
 static void steep_gates_do_not_overflow(void **state) {
   (void)state;
-  if (tested_layer()->experts) skip_because("the activation is the dense layer's");
+  if (tested_layer()->experts || has_adapters(tested_layer()) || tested_layer()->nf4) {
+    skip_because("the activation is the dense layer's");
+  }
   problem p = steep_problem(tested_layer());
   run_on_each_path(&p, usual_scenario(&p, TILEMLP_TILE_COUNT, 2));
   problem_free(&p);

@@ -161,6 +161,7 @@ static void null_buffers(void **state) {
     snprintf(words, sizeof words, "weight %s is null", result_name(slot));
     REFUSE_CALL(t, tilemlp_forward, weights[slot], NULL, BAD_ARGUMENT, words);
     REFUSE_CALL(t, tilemlp_backward, weights[slot], NULL, BAD_ARGUMENT, words);
+    if (!has_result(t.problem, slot)) continue;
     snprintf(words, sizeof words, "gradient of %s is null", result_name(slot));
     REFUSE_CALL(t, tilemlp_backward, grads[slot], NULL, BAD_ARGUMENT, words);
   }
@@ -199,8 +200,11 @@ static void overlapping_buffers(void **state) {
   REFUSE_CALL(t, tilemlp_forward, workspace, t.outputs[SLOT_Y].data, BAD_ARGUMENT, "overlaps");
   REFUSE_CALL(t, tilemlp_backward, dx, dy, BAD_ARGUMENT, "dx overlaps dy");
   REFUSE_CALL(t, tilemlp_backward, dx, near_end(&t.workspace), BAD_ARGUMENT, "overlaps");
-  REFUSE_CALL(t, tilemlp_backward, grads[up], t.inputs[up].data, BAD_ARGUMENT,
-              "overlaps the weight");
+  const int trained = has_result(t.problem, up) ? up : TILEMLP_DOWN_A;
+  if (has_result(t.problem, trained)) {
+    REFUSE_CALL(t, tilemlp_backward, grads[trained], t.inputs[up].data, BAD_ARGUMENT,
+                "overlaps the weight");
+  }
   if (has_slot(t.problem, TILEMLP_GATE)) { /* a tie that the spec does not declare */
     REFUSE_CALL(t, tilemlp_forward, weights[TILEMLP_GATE], t.args.weights[up], BAD_ARGUMENT,
                 "up overlaps the weight gate");

@@ -111,6 +111,7 @@ static void run_both_loop_orders(bool many_tiles) {
       s.options.dx = outer ? TILEMLP_FP32 : p.layer->dtype;
       const tilemlp_plan_info info = run_trial(&p, s).info;
       assert_int_equal(info.blocks_outer, outer && !fp8);
+      if (p.layer->nf4) continue; /* no weight has a gradient */
       assert_in_range(info.sum_bytes, many_tiles ? 4 : 1, 4);
     }
   }

@@ -34,6 +34,16 @@ static const char *hooked_cast(const tilemlp_queue *queue, const tilemlp_cast *c
 }
 #endif
 
+#if LAYER_NF4
+static const char *hooked_widen(const tilemlp_queue *queue, const tilemlp_nf4_widening *job) {
+  const char *failure = REAL_KERNELS.widen_nf4(queue, job);
+  const widening done = {job->from.codes, job->to.data, job->from.first, job->from.stride,
+                         job->to.rows,    job->to.cols, job->to.stride};
+  if (hooks.after_widening) hooks.after_widening(&done);
+  return failure;
+}
+#endif
+
 const char *bundle_name(void) {
   return STRING(BUNDLE);
 }
@@ -47,6 +57,9 @@ tilemlp_status bundle_create(const tilemlp_config *config, tilemlp_context **con
   HOOKED_KERNELS.target.open = hooked_open;
 #if LAYER_FP8
   HOOKED_KERNELS.cast = hooked_cast;
+#endif
+#if LAYER_NF4
+  HOOKED_KERNELS.widen_nf4 = hooked_widen;
 #endif
   return SYMBOL(BUNDLE, _create)(config, context);
 }

@@ -18,7 +18,7 @@ static const struct {
     {"calls", test_calls},       {"keep", test_keep},       {"budgets", test_budgets},
     {"refusals", test_refusals}, {"golden", test_golden},   {"fp8", test_fp8},
     {"extremes", test_extremes}, {"casts", test_casts},     {"huge", test_huge},
-    {"batches", test_batches},   {"experts", test_experts},
+    {"batches", test_batches},   {"experts", test_experts}, {"adapters", test_adapters},
 };
 enum { SUITE_COUNT = sizeof suites / sizeof *suites };
 

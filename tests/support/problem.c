@@ -1,5 +1,6 @@
 #include "support/problem.h"
 
+#include "support/adapters.h"
 #include "support/fp8_model.h"
 #include "support/numbers.h"
 #include "support/routing.h"
@@ -9,9 +10,10 @@
 #include <string.h>
 
 const char *result_name(int slot) {
-  static const char *const names[SLOTS] = {"gate",      "up",      "gate_up",      "down",
-                                           "gate_bias", "up_bias", "gate_up_bias", "down_bias",
-                                           "dx",        "y"};
+  static const char *const names[SLOTS] = {
+      "gate",         "up",        "gate_up", "down",   "gate_bias", "up_bias",
+      "gate_up_bias", "down_bias", "gate_a",  "gate_b", "up_a",      "up_b",
+      "gate_up_a",    "gate_up_b", "down_a",  "down_b", "dx",        "y"};
   return names[slot];
 }
 
@@ -56,8 +58,14 @@ static void declare_linear(problem *p, int slot, int64_t out, int64_t in) {
 
 static double input_scale(const problem *p, int slot) {
   if (slot >= PARAM_SLOTS) return 1;
+  if (is_factor(slot)) return (slot % 2 ? 0.5 : 1) / sqrt((double)p->shapes[slot].cols);
   if (slot >= TILEMLP_GATE_BIAS) return 0.25;
   return 1 / sqrt((double)(slot == TILEMLP_DOWN ? p->intermediate : p->layer->hidden));
+}
+
+/* Ten for each seed, and eight more far off for the factors. */
+static uint64_t stream_of(uint64_t seed, int slot) {
+  return 10 * seed + (slot < TILEMLP_GATE_A ? slot : slot - 8) + (is_factor(slot) ? 1 << 24 : 0);
 }
 
 problem problem_draw(const variant *layer, int64_t tokens, int64_t intermediate, uint64_t seed) {
@@ -69,6 +77,7 @@ problem problem_draw(const variant *layer, int64_t tokens, int64_t intermediate,
   declare_linear(&p, TILEMLP_DOWN, layer->hidden, units);
   if (layer->tie_down) p.shapes[TILEMLP_DOWN] = (tilemlp_shape){0, 0};
   p.shapes[SLOT_X] = p.shapes[SLOT_Y] = (tilemlp_shape){tokens, layer->hidden};
+  declare_adapters(&p, seed);
   if (layer->experts) {
     for (int slot = 0; slot < PARAM_SLOTS; ++slot) p.shapes[slot].rows *= layer->experts;
     draw_routing(&p, UNEVEN_ROUTING, seed);
@@ -77,16 +86,20 @@ problem problem_draw(const variant *layer, int64_t tokens, int64_t intermediate,
   for (int slot = 0; slot < SLOTS; ++slot) {
     const int64_t count = slot_count(&p, slot);
     const double scale = input_scale(&p, slot);
-    p.inputs[slot] = allocate(count, element_bytes(layer->dtype));
+    const uint64_t stream = stream_of(seed, slot);
+    const bool packed = is_packed(&p, slot) && count > 0;
+    if (packed) p.packed[slot] = nf4_draw(count, scale, (seed + slot) % 2 == 0, stream);
+    p.inputs[slot] = allocate(count, element_bytes(input_dtype(&p, slot)));
     for (int64_t i = 0; i < count; ++i) {
-      store_element(p.inputs[slot], layer->dtype, i, random_value(seed * SLOTS + slot, i) * scale);
+      store_element(p.inputs[slot], input_dtype(&p, slot), i,
+                    packed ? nf4_value(&p.packed[slot], i) : random_value(stream, i) * scale);
     }
   }
   return p;
 }
 
 void scale_input(problem *p, int slot, int64_t first, int64_t count, double factor) {
-  const tilemlp_dtype dtype = p->layer->dtype;
+  const tilemlp_dtype dtype = input_dtype(p, slot);
   for (int64_t i = first; i < first + count; ++i) {
     store_element(p->inputs[slot], dtype, i, factor * load_element(p->inputs[slot], dtype, i));
   }
@@ -97,6 +110,7 @@ void problem_free(problem *p) {
     free(p->inputs[slot]);
     free(p->expected[slot]);
   }
+  for (int slot = 0; slot <= TILEMLP_DOWN; ++slot) nf4_free(&p->packed[slot]);
   fp8_model_free(p->model);
   free(p->routing.indices);
   free(p->routing.weights);
@@ -136,6 +150,7 @@ static matrix linear(const problem *p, projection which, matrix in, matrix weigh
     out.at[i] = input_at(p, bias_place(p, which, i % out.cols));
   }
   add_product(out, in, false, weight, which != DOWN);
+  add_adapter(p, which, in, out);
   return out;
 }
 
@@ -155,6 +170,7 @@ static void linear_grad(problem *p, projection which, matrix in, matrix weight, 
     p->expected[at.slot][at.index] += out_grad.at[i];
   }
   add_product(in_grad, out_grad, false, weight, which == DOWN);
+  add_adapter_grads(p, which, in, out_grad, in_grad);
   free(grad.at);
 }
 

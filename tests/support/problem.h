@@ -3,11 +3,12 @@
 #define TESTS_PROBLEM_H
 
 #include "support/matrix.h"
+#include "support/nf4.h"
 #include "support/variant.h"
 
 /* A slot pairs an input with the result of the same shape: a parameter with its gradient, x with
  * dx, and dy with y. The parameters' slots are their tilemlp_param. */
-enum { PARAM_SLOTS = TILEMLP_DOWN_BIAS + 1, SLOT_X = PARAM_SLOTS, SLOT_Y, SLOTS };
+enum { PARAM_SLOTS = TILEMLP_MAX_PARAMS, SLOT_X = PARAM_SLOTS, SLOT_Y, SLOTS };
 
 typedef struct fp8_model fp8_model;
 
@@ -23,11 +24,13 @@ typedef struct problem {
   const variant *layer;
   int64_t tokens, intermediate;
   tilemlp_shape shapes[SLOTS]; /* 0 x 0 where the layer has no such parameter */
-  void *inputs[SLOTS];         /* in the layer's type */
+  void *inputs[SLOTS];         /* in input_dtype(); of an NF4 weight, its values */
   double *expected[SLOTS];     /* NULL until solved */
   fp8_model *model;            /* likewise; only for an FP8 layer */
   routing routing;             /* only with experts */
   double *dy_weights;          /* only in one expert's part of a problem: each row's weight */
+  tilemlp_adapter_args adapter;
+  nf4_weight packed[TILEMLP_MAX_WEIGHTS];
 } problem;
 
 typedef enum projection { GATE, UP, DOWN } projection;
@@ -67,6 +70,23 @@ static inline bool has_slot(const problem *p, int slot) {
 
 static inline int64_t slot_count(const problem *p, int slot) {
   return p->shapes[slot].rows * p->shapes[slot].cols;
+}
+
+static inline bool is_factor(int slot) {
+  return slot >= TILEMLP_GATE_A && slot < PARAM_SLOTS;
+}
+
+static inline bool is_packed(const problem *p, int slot) {
+  return p->layer->nf4 && slot <= TILEMLP_DOWN;
+}
+
+/* Whether a call can ask for the slot's result. */
+static inline bool has_result(const problem *p, int slot) {
+  return has_slot(p, slot) && !is_packed(p, slot);
+}
+
+static inline tilemlp_dtype input_dtype(const problem *p, int slot) {
+  return is_factor(slot) && p->layer->fp32_factors ? TILEMLP_FP32 : p->layer->dtype;
 }
 
 const char *result_name(int slot);

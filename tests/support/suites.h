@@ -17,6 +17,7 @@ int test_casts(void);
 int test_huge(void);
 int test_experts(void);
 int test_huge_experts(void);
+int test_adapters(void);
 int test_golden(void);
 
 #endif

@@ -25,6 +25,7 @@ const variant *tested_layer(void) {
 
 const variant *fp8_layer(void) {
   if (!tested_layer()->fp8) skip_because("the layer does not compute in FP8");
+  if (tested_layer()->nf4) skip_because("FP8's own tests need weights that they can change");
   return tested_layer();
 }
 
@@ -79,7 +80,7 @@ const problem *usual_problem(void) {
 
 void want(scenario *s, const problem *p, int slot, tilemlp_dtype dtype) {
   if (slot == SLOT_X) s->options.dx = dtype;
-  if (slot < PARAM_SLOTS && has_slot(p, slot)) s->options.grads[slot] = dtype;
+  if (slot < PARAM_SLOTS && has_result(p, slot)) s->options.grads[slot] = dtype;
 }
 
 void want_all(scenario *s, const problem *p, tilemlp_dtype dtype) {
@@ -125,7 +126,7 @@ static void describe_trial(const trial *t) {
   static const char *const paths[] = {"auto", "fused", "library"};
   const scenario *s = &t->scenario;
   const tilemlp_plan_info *info = &t->info;
-  char wanted[200] = "";
+  char wanted[300] = "";
   for (int slot = 0, length = 0; slot < SLOT_Y; ++slot) {
     const tilemlp_dtype dtype = output_dtype(t, slot);
     if (dtype == TILEMLP_NONE) continue;
@@ -156,13 +157,21 @@ static buffer tensor_buffer(int64_t count, tilemlp_dtype dtype, bool shifted) {
   return buffer_new(count * element_bytes(dtype), shifted ? element_bytes(dtype) : 0);
 }
 
+/* As the layer is given it. */
+static const void *stored_input(const problem *p, int slot) {
+  return is_packed(p, slot) ? p->packed[slot].codes : p->inputs[slot];
+}
+
 static void make_buffers(trial *t) {
   const problem *p = t->problem;
   const scenario *s = &t->scenario;
   for (int slot = 0; slot < SLOTS; ++slot) {
     if (!has_slot(p, slot)) continue;
-    t->inputs[slot] = tensor_buffer(slot_count(p, slot), p->layer->dtype, s->shift_in[slot]);
-    device_upload(t->inputs[slot].data, p->inputs[slot], t->inputs[slot].bytes);
+    t->inputs[slot] =
+        is_packed(p, slot)
+            ? buffer_new((slot_count(p, slot) + 1) / 2, s->shift_in[slot])
+            : tensor_buffer(slot_count(p, slot), input_dtype(p, slot), s->shift_in[slot]);
+    device_upload(t->inputs[slot].data, stored_input(p, slot), t->inputs[slot].bytes);
     const tilemlp_dtype dtype = output_dtype(t, slot);
     if (dtype == TILEMLP_NONE) continue;
     t->outputs[slot] = tensor_buffer(slot_count(p, slot), dtype, s->shift_out[slot]);
@@ -189,6 +198,7 @@ static tilemlp_args make_args(const trial *t) {
   args.saved = t->saved.bytes ? t->saved.data : NULL;
   args.saved_bytes = t->saved.bytes;
   args.stream = device_stream();
+  if (has_adapters(t->problem->layer)) args.adapter = &t->problem->adapter;
   return args;
 }
 
@@ -202,6 +212,14 @@ static void give_routing(trial *t) {
   t->args.routing_indices = (int32_t *)t->routing.indices.data;
   t->args.routing_weights = (float *)t->routing.weights.data;
   t->args.routing_grad = (float *)t->routing.grad.data;
+}
+
+static void give_nf4(trial *t) {
+  tilemlp_nf4_args *nf4 = allocate(1, sizeof *nf4);
+  for (int slot = 0; slot <= TILEMLP_DOWN; ++slot) {
+    nf4->scales[slot] = nf4_upload(&t->problem->packed[slot], t->nf4_parts[slot]);
+  }
+  t->args.nf4 = nf4;
 }
 
 /* A context of its own is made from the problem's shapes, as a caller's would be. */
@@ -232,6 +250,7 @@ trial trial_open(const problem *p, scenario s) {
   make_buffers(&t);
   t.args = make_args(&t);
   if (p->layer->experts) give_routing(&t);
+  if (p->layer->nf4) give_nf4(&t);
   trial_reset(&t);
   return t;
 }
@@ -248,6 +267,10 @@ void trial_close(trial *t) {
   buffer_free(&t->routing.indices);
   buffer_free(&t->routing.weights);
   buffer_free(&t->routing.grad);
+  for (int slot = 0; t->problem->layer->nf4 && slot <= TILEMLP_DOWN; ++slot) {
+    for (int part = 0; part < NF4_PARTS; ++part) buffer_free(&t->nf4_parts[slot][part]);
+  }
+  if (t->problem->layer->nf4) free((void *)t->args.nf4);
   tilemlp_plan_destroy(t->plan);
   if (t->context != shared_context()) tilemlp_destroy(t->context);
 }
@@ -374,7 +397,7 @@ void trial_check(trial *t) {
     if (t->inputs[slot].data) {
       char name[64];
       snprintf(name, sizeof name, "the input shaped like %s", result_name(slot));
-      buffer_expect(&t->inputs[slot], t->problem->inputs[slot], name);
+      buffer_expect(&t->inputs[slot], stored_input(t->problem, slot), name);
     }
   }
   if (t->problem->model) check_against_model(t);
@@ -399,7 +422,7 @@ void expect_same_results(const trial *t, const trial *other) {
 void expect_no_worse(const trial *tiled, const trial *whole) {
   for (int slot = 0; slot < SLOTS; ++slot) {
     /* A bias has too few elements for its error to be steady to a tenth. */
-    const bool is_bias = slot >= TILEMLP_GATE_BIAS && slot < PARAM_SLOTS;
+    const bool is_bias = slot >= TILEMLP_GATE_BIAS && slot <= TILEMLP_DOWN_BIAS;
     if (tiled->errors[slot] <= (is_bias ? 1.5 : 1.1) * whole->errors[slot]) continue;
     complain("%s: error %.3g in %" PRId64 " tiles, but %.3g in one", result_name(slot),
              tiled->errors[slot], tiled->info.tiles, whole->errors[slot]);

@@ -30,6 +30,7 @@ typedef struct trial {
     buffer indices, weights, grad;
     double error;
   } routing;
+  buffer nf4_parts[TILEMLP_MAX_WEIGHTS][NF4_PARTS];
 } trial;
 
 /* The linked bundle's layer. Skips the test if this GPU has no FP8 for it. */

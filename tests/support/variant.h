@@ -23,9 +23,16 @@ typedef struct variant {
   double output_scale; /* 0 for none */
   int64_t tile_rows;   /* the spec's tile.rows, if any */
   bool keeps_all;
-  int32_t experts, top_k; /* 0 for a dense layer */
-  bool huge;              /* its weights fit only the tests that are meant for it */
+  int32_t experts, top_k;           /* 0 for a dense layer */
+  bool huge;                        /* its weights fit only the tests that are meant for it */
+  int ranks[TILEMLP_DOWN + 1];      /* of each weight's adapter; 0 for none */
+  float dropouts[TILEMLP_DOWN + 1]; /* that its tests pass, unless they say otherwise */
+  bool fp32_factors, nf4;
 } variant;
+
+static inline bool has_adapters(const variant *layer) {
+  return layer->ranks[0] || layer->ranks[1] || layer->ranks[2] || layer->ranks[3];
+}
 
 /* NULL if there is none. */
 const variant *find_variant(const char *name);
