@@ -35,6 +35,27 @@ SHARED_LAYERS = [
     ]
 ]
 
+_FP32, _BF16 = (Form("silu", "separate", "out_in", one) for one in (torch.float32, torch.bfloat16))
+ADAPTED_LAYERS = [
+    Layer(form, HIDDEN, UNITS, form.layout == "ungated")
+    for form in [
+        _BF16._replace(ranks=(4, 4, 4), fp32_factors=True),
+        _BF16._replace(ranks=(4, 4, 4), fp32_factors=True, fp8=True),
+        _BF16._replace(ranks=(4, 4, 4), fp32_factors=True, nf4_units=UNITS),
+        _BF16._replace(ranks=(4, 4, 4)),
+        _FP32._replace(ranks=(4, 4, 4)),
+        _FP32._replace(ranks=(4, 0, 17)),
+        _FP32._replace(ranks=(4, 4, 4), nf4_units=UNITS),
+        _FP32._replace(nf4_units=UNITS),
+        _FP32._replace(ranks=(4, 4), layout="stacked"),
+        Form("gelu_tanh", "ungated", "in_out", torch.float32, ranks=(4, 4)),
+    ]
+] + [
+    Layer(Form("relu", "ungated", "out_in", dtype, nf4_units=200), 200, 200, False)
+    for dtype in (torch.float32, torch.bfloat16)
+]
+SHARED_LAYERS += ADAPTED_LAYERS
+
 
 def has_fp8():
     return DEVICE == "cpu" or torch.cuda.get_device_capability() == (9, 0)

@@ -300,6 +300,15 @@ def test_a_cuda_graph_draws_a_mask_at_each_replay():
     assert error(results[0], results[1]) > 0.01
 
 
+def test_fp8_keeps_its_limit():
+    if not support.has_fp8():
+        pytest.skip("FP8 needs a Hopper card")
+    model, plain, report = twins(with_fp32_adapters(Gated().to(BF16)), compute="fp8", count=2)
+    x = tokens(300, dtype=BF16)
+    support.assert_in_fp8(step(model, x), step(in_float64(plain), x.double()))
+    assert paths_taken(report) == {"generated"}
+
+
 def two_active():
     block = peft.get_peft_model(Gated(), config_of_rank(4))
     block.add_adapter("other", config_of_rank(2))
