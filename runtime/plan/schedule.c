@@ -96,6 +96,10 @@ static bool is_worth_pricing(const tilemlp_plan *plan, const tilemlp_schedule *s
                              const tilemlp_layout *layout) {
   const tilemlp_context *context = plan->context;
   const int64_t tokens = plan->options.tokens;
+  if (context->layer->routes) { /* all of dx is open in any case, so blocks go outermost */
+    return schedule->sum_bytes == 1 &&
+           schedule->blocks_outer == (schedule->block < context->intermediate);
+  }
   if (schedule->blocks_outer &&
       (schedule->rows == tokens || schedule->block == context->intermediate)) {
     return false;

@@ -68,14 +68,27 @@ local EXPOSED = 7
 ---@param operation tilemlp.Operation
 ---@param name string
 ---@param joins boolean
----@param times? integer it moves the buffer's bytes; 1 by default
+---@param times? number it moves the buffer's bytes; 1 by default
 local function price_pass(program, operation, name, joins, times)
   local buffer = program:buffer(name)
   local work = { text = operation.outputs[1], needs = operation.needs, rows = operation.when }
   work.m, work.n = { axis = buffer.rows, times = 1 }, { axis = buffer.cols, times = 1 }
-  work.element_bytes = (times or 1) * formats.bytes(program, buffer)
+  work.element_bytes = math.ceil((times or 1) * formats.bytes(program, buffer))
   add(program.work.fused, work, { joins = joins, element_bytes = EXPOSED * work.element_bytes })
   add(program.work.library, work, { joins = joins })
+end
+
+--- A combine reads a tile's rows, and reads and writes the sum and the carry of each token among
+--- them. Under an even routing, a tile with a share p of the rows has 1 - (1 - p)^top_k of the
+--- tokens. The planner's lengths are linear, so it gets that curve's tangent at a usual share.
+---@param program tilemlp.Program
+---@param combine tilemlp.Operation
+local function price_combine(program, combine)
+  local top_k, p, times = program.routes, 1 / 3, 3
+  local per_row = (1 - p) ^ (top_k - 1)
+  local of_all = top_k == 1 and 0 or 1 - per_row * (1 - p + top_k * p)
+  price_pass(program, combine, combine.inputs[1], false, 1 + times * per_row)
+  price_pass(program, combine, combine.outputs[1], true, times * of_all)
 end
 
 ---@param program tilemlp.Program
@@ -95,9 +108,7 @@ function price.operation(program, operation, joins)
   elseif operation.kind == "thin" then
     price_pass(program, operation, operation.inputs[1], joins)
   elseif operation.kind == "combine" then
-    -- A tall tile has rows of nearly every token, and reads and writes their sums and carries.
-    price_pass(program, operation, operation.inputs[1], false)
-    price_pass(program, operation, operation.outputs[1], true, 3)
+    price_combine(program, operation)
   elseif operation.when then
     price_pass(program, operation, operation.outputs[1], joins)
   end

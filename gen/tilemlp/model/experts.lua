@@ -78,9 +78,10 @@ local function group(program, operation)
     return
   end
 
-  -- A tile ends inside at most one expert, and starts inside at most one other.
+  -- A tile ends inside at most one expert, and starts inside at most one other. Blocks are the
+  -- outer loop, so only one block of each is open.
   local carry = program:declare({ name = out.name .. "_carry", rows = out.rows, cols = out.cols })
-  carry.format, carry.lifetime, carry.abreast, carry.is_carry = "int8", "call", 2, true
+  carry.format, carry.lifetime, carry.abreast, carry.is_carry = "int8", "block", 2, true
   carry.padded = true
   table.insert(operation.inputs, carry.name)
   add("carries", carry.name)
