@@ -151,6 +151,14 @@ local function add_adapters(spec, program, holes)
   lines[#lines + 1] = holes.nf4 and "args.nf4 = &nf4; /* tilemlp_adapters.h */" or nil
 end
 
+---@param holes table
+local function add_routing(holes)
+  table.insert(holes.param_wanted, "options.routing_grad = TILEMLP_FP32;")
+  for _, name in ipairs({ "routing_indices", "routing_weights", "routing_grad" }) do
+    table.insert(holes.param_args, ("args.%s = %s; /* [tokens, top_k] */"):format(name, name))
+  end
+end
+
 local PACKINGS = {
   stacked = "The first half of TILEMLP_GATE_UP's outputs is the gate, and the second half is up.",
   interleaved = "The outputs of TILEMLP_GATE_UP alternate: gate, up, gate, up.",
@@ -196,6 +204,9 @@ return function(spec, stages)
   }
   add_parameter_lines(program, holes)
   add_adapters(spec, program, holes)
+  if spec.experts then
+    add_routing(holes)
+  end
   add_samples(spec, program, holes)
   add_program(spec, stages, holes)
   return holes
