@@ -102,6 +102,7 @@ tilemlp_status tilemlp_check_args(const tilemlp_plan *plan, const tilemlp_args *
 
   tilemlp_regions all = {.count = 0};
   list_regions(plan, args, backward, &all);
+  const tilemlp_region *scalars = all.list + all.count; /* what the program adds, as a routing */
   const tilemlp_layer *layer = plan->context->layer;
   TILEMLP_REFUSE_IF(!layer->routes && (args->routing_indices || args->routing_weights),
                     "a routing is given, but %s takes none", layer->name);
@@ -111,7 +112,7 @@ tilemlp_status tilemlp_check_args(const tilemlp_plan *plan, const tilemlp_args *
   for (const tilemlp_region *one = all.list; one < all.list + all.count; one++) {
     TILEMLP_TRY(check_region(one, all.list));
     const bool is_aligned = (uintptr_t)one->data % TILEMLP_VECTOR_BYTES == 0;
-    if (!*fused || is_aligned || one->data == args->workspace) continue;
+    if (!*fused || is_aligned || one >= scalars || one->data == args->workspace) continue;
     if (plan->options.path == TILEMLP_PATH_FUSED) {
       return tilemlp_fail(TILEMLP_UNSUPPORTED,
                           "%s%s is not 16-byte aligned, as the fused path needs", one->prefix,

@@ -149,6 +149,25 @@ static void the_routing_gradient_alone_and_all_but_it(void **state) {
   run_on_each_path(p, s);
 }
 
+/* As a slice of a longer one may be. That must not cost the fused path. */
+static void a_routing_need_not_be_aligned_to_vectors(void **state) {
+  (void)state;
+  const problem *p = usual_problem();
+  scenario s = usual_scenario(p, TILEMLP_TILE_COUNT, 2);
+  FOR_EACH_PATH(path) {
+    s.options.path = path;
+    trial t = trial_open(p, s);
+    buffer_free(&t.routing.indices);
+    t.routing.indices = buffer_new(t.routing.indices.bytes, sizeof(int32_t));
+    device_upload(t.routing.indices.data, p->routing.indices, t.routing.indices.bytes);
+    t.args.routing_indices = (int32_t *)t.routing.indices.data;
+    trial_forward(&t);
+    trial_backward(&t);
+    trial_check(&t);
+    trial_close(&t);
+  }
+}
+
 /* The graph is captured under one routing, and replayed under others. */
 static void a_cuda_graph_follows_the_routing(void **state) {
   (void)state;
@@ -259,6 +278,7 @@ int test_experts(void) {
       TEST(a_nan_stays_with_its_token_and_its_experts),
       TEST(a_nan_out_of_range_adds_nothing),
       TEST(the_routing_gradient_alone_and_all_but_it),
+      TEST(a_routing_need_not_be_aligned_to_vectors),
       TEST(a_cuda_graph_follows_the_routing),
       TEST(the_library_path_refuses_to_be_captured),
       TEST(one_plan_serves_a_hundred_token_counts),

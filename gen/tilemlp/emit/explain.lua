@@ -57,7 +57,7 @@ local function buffer_line(program, buffer)
   local shape = ("[%s, %s]"):format(buffer.rows, buffer.cols)
   local held = buffer.lifetime and "per " .. buffer.lifetime or "in registers"
   held = buffer.kept and held .. ", or kept" or held
-  return ("  %-26s%-20s%-6s%s"):format(buffer.name, shape, formats.of(program, buffer), held)
+  return ("  %-25s %-19s %-6s%s"):format(buffer.name, shape, formats.of(program, buffer), held)
 end
 
 --- The buffers that are not the caller's, and both passes' operations.
