@@ -38,7 +38,8 @@ def exact(module: nn.Module, x: Tensor, dy: Tensor) -> list[Tensor]:
         y.backward(dy_rows.float())
         ys.append(y.detach())
         dxs.append(source.grad)
-    return [torch.cat(ys, 1), torch.cat(dxs, 1), *(param.grad for param in wide.parameters())]
+    grads = [param.grad for param in wide.parameters() if param.grad is not None]
+    return [torch.cat(ys, 1), torch.cat(dxs, 1), *grads]
 
 
 def errors(results: list[Tensor], expected: list[Tensor]) -> list[float]:

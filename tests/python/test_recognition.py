@@ -1,5 +1,6 @@
 """A look-alike never gets the wrong formula, and the report says what happened."""
 
+import random
 import types
 
 import pytest
@@ -44,6 +45,7 @@ LOOK_ALIKES = {
     "detached gate": lambda: variant(lambda m, x: m.down(m.act(m.gate(x.detach())) * m.up(x))),
     "training only": lambda: variant(lambda m, x: m.down(value(m, x)) * (1 + m.training)),
     "other activation": lambda: variant(lambda m, x: m.down(m.gate(x).sin() * m.up(x))),
+    "own autocast": lambda: variant(torch.autocast(support.DEVICE, enabled=False)(Gated.forward)),
     "reads a weight": lambda: variant(lambda m, x: 2 * value(m, x) @ m.down.weight.T),
 }
 
@@ -114,6 +116,7 @@ def drop_path(m, x):
 
 
 NOT_TOKEN_WISE = {
+    "rare coin": ("from Python", lambda m, x: m.down(value(m, x)) * (random.random() > 1e-9)),
     "mean": ("other tokens", lambda m, x: m.down(value(m, x - x.mean(1, keepdim=True)))),
     "shift": ("other tokens", lambda m, x: m.down(value(m, x + x.roll(1, -2)))),
     "position": ("position", lambda m, x: m.down(value(m, x + torch.arange(x.shape[1])[:, None]))),

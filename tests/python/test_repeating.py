@@ -3,10 +3,12 @@
 import contextlib
 import copy
 import functools
+import random
 import types
 import warnings
 import weakref
 
+import numpy as np
 import pytest
 import support
 import tilemlp
@@ -168,6 +170,19 @@ def drawing_from_its_own_generator(block):
     )
 
 
+def tossing_pythons_coin(block):
+    block.up.register_forward_hook(lambda _, __, out: -out if random.random() < 0.9 else out)
+
+
+def tossing_numpys_coin(block):
+    block.up.register_forward_hook(lambda _, __, out: -out if np.random.rand() < 0.9 else out)
+
+
+def tossing_its_own_coin(block):
+    draw = np.random.default_rng(0).uniform
+    block.up.register_forward_hook(lambda _, __, out: out * (1 + (draw() < 0.5)))
+
+
 def scaling_by_a_count_of_calls(block):
     calls = []
     block.up.register_forward_hook(lambda _, __, out: calls.append(1) or out * float(len(calls)))
@@ -188,6 +203,9 @@ def pruned(block):
         counting_in_an_object,
         scaling_by_its_first_input,
         drawing_from_its_own_generator,
+        tossing_pythons_coin,
+        tossing_numpys_coin,
+        tossing_its_own_coin,
         scaling_by_a_count_of_calls,
         pruned,
     ],
@@ -198,8 +216,10 @@ def test_a_forward_with_effects_runs_once_and_untiled(effect, checkpointed):
     effect(plain)
 
     def run(one, x):
+        random.seed(0)
+        np.random.seed(0)
         forward = functools.partial(checkpoint, one, use_reentrant=False) if checkpointed else one
-        results = step(one, x, forward)
+        results = step(one, x, forward) | {"next": torch.tensor(random.random() + np.random.rand())}
         return results | {name: one.double() for name, one in one.named_buffers()}
 
     with warnings.catch_warnings(record=True) as caught:

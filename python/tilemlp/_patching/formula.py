@@ -68,6 +68,12 @@ def _dropouts(stand_in: StandIn) -> dict[str, standin.Dropout]:
     return {name: part for name, part in parts if isinstance(part, standin.Dropout)}
 
 
+def _autocast_depth() -> int:
+    """Counts every enclosing `autocast`, even one that is off, or is for an absent device."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
 class _Run(torch.overrides.TorchFunctionMode):
     """One traced call of the forward, in which the layers only hand out and read tags."""
 
@@ -79,6 +85,7 @@ class _Run(torch.overrides.TorchFunctionMode):
         self.steps: dict[Expression, Step] = {}  # the nodes that stand for a trailing dropout
         self.called_before_down: set[str] = set()
         self._root, self._dtype = stand_in.root, dtype
+        self._autocast_depth = _autocast_depth()
         tokens = tracer.tokens_for(min(structure.hidden, structure.units))
         self._tracer = tracer.Tracer(tokens, layout)
 
@@ -97,6 +104,8 @@ class _Run(torch.overrides.TorchFunctionMode):
         self.result = self._tracer.formula(y)
 
     def _output(self, name: str, formulas: list[Expression], x: Tensor) -> Tensor:
+        if _autocast_depth() != self._autocast_depth:
+            raise Untraceable(f"it sets autocast for {name} itself")
         layer: Any = self._root.get_submodule(name)
         return self._tracer.tensor(formulas, (*x.shape[:-1], *layer.out_shape), self._dtype)
 

@@ -20,7 +20,7 @@ _MAX_DEPTH = 6
 _ABSENT = object()
 
 
-def _outline(module: nn.Module) -> Hashable:
+def _outline(module: nn.Module) -> tuple[Any, ...]:
     if sizes := structure.linear_sizes(module):
         return sizes, structure.is_stacked(module)
     tensors = tuple(
@@ -47,7 +47,7 @@ def _contents(value: Any, owner: nn.Module) -> list[Any] | None:
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         defaults = value.__defaults__, value.__kwdefaults__
         return [id(value.__code__), id(value.__globals__), defaults, cells]
-    kind = type(value)
+    kind: Any = type(value)
     is_only_a_dict = kind.__new__ is object.__new__ and not getattr(kind, "__slots__", ())
     if is_only_a_dict and hasattr(value, "__dict__") and not isinstance(value, nn.Module):
         return [vars(value)]

@@ -17,6 +17,7 @@ from tilemlp._patching.premises import Path, Premises
 from tilemlp._patching.standin import StandIn
 from tilemlp._patching.structure import Structure
 from tilemlp._paths import state
+from tilemlp._paths.draws import DRAWS, Draws
 from tilemlp._tracing import probes
 from tilemlp._tracing.expression import Untraceable
 from tilemlp._tracing.probes import close
@@ -147,7 +148,8 @@ def examine(
         return Finding(False, reason=NOT_AN_MLP)
     plain, takes_residual = liger.without_triton(forward), _takes_residual(forward)
     premises = Premises(module, forward)
-    around = state.Snapshot(state.reached_from([forward, *state.held_by(module)[1]]))
+    held = [forward, *state.held_by(module)[1]]
+    around, draws = state.Snapshot(state.reached_from(held)), Draws(held)
     with probes.laboratory():
         try:
             stand_in = StandIn(
@@ -161,6 +163,9 @@ def examine(
     if any(isinstance(leaf, Tensor) for leaf in tree_leaves(around.new_values())):
         around.restore()
         finding = Finding(False, reason="its forward sets a tensor aside, outside the module")
+    if draws.have_happened():
+        draws.undo()
+        finding = Finding(False, reason=f"its forward {DRAWS}")
     finding = replace(finding, written=premises.changed(module))
     if memo is not None:
         memo.add(module, forward, stand_in.reads, finding)

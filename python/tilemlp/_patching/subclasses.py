@@ -11,6 +11,7 @@ from tilemlp._patching import standin
 from tilemlp._patching.premises import Premises
 from tilemlp._patching.structure import is_stacked
 from tilemlp._paths import state
+from tilemlp._paths.draws import Draws
 from tilemlp._tracing import probes
 
 _INPUTS, _OUTPUTS = 32, 48  # of the small copy that is run
@@ -31,14 +32,15 @@ class _OnlyAProduct(TorchDispatchMode):
 
 def _without_effects(copy: nn.Module, x: Tensor) -> Tensor:
     own, others = state.held_by(copy)
-    before = state.Snapshot([*own, *state.reached_from(others)])
+    before, draws = state.Snapshot([*own, *state.reached_from(others)]), Draws(others)
     try:
         y = type(copy).forward(copy, x)
-        if before.has_changed():
-            raise ValueError("it stores something, which the kernels would not")
+        if before.has_changed() or draws.have_happened():
+            raise ValueError("it has an effect, which the kernels would not")
         return y
     finally:
         before.restore()
+        draws.undo()
 
 
 def _computes_a_product(layer: nn.Linear, training: bool) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from tilemlp._paths import state
+from tilemlp._paths.draws import DRAWS, Draws
 from tilemlp._paths.replay import Circumstances
 from tilemlp._paths.watch import Unrepeatable, Watch
 
@@ -24,6 +25,7 @@ class Effects:
     def __init__(self, function: Callable[..., object], circumstances: Circumstances) -> None:
         functions = [function, *filter(callable, circumstances.other_objects)]
         self._closures = state.Snapshot(state.reached_from(functions))
+        self._draws = Draws([function, *circumstances.other_objects])
         self.start_from(circumstances)
         self._at_first = [self._closures, *self._guarded]
         self._rewind_random_state = circumstances.rewind_random_state
@@ -37,6 +39,8 @@ class Effects:
 
     def were_setting_up(self, watch: Watch) -> bool:
         """Whether a tile set a flag or cached a constant. Raises Unrepeatable if it did more."""
+        if self._draws.have_happened():
+            raise Unrepeatable(f"it {DRAWS}")
         changed = self.changed_state()
         if watch.left_a_tensor() and not changed and not self._closures.has_changed():
             watch.collect_garbage()
@@ -62,4 +66,5 @@ class Effects:
     def undo(self) -> None:
         for snapshot in self._at_first:
             snapshot.restore()
+        self._draws.undo()
         self._rewind_random_state()

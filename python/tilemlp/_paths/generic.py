@@ -62,8 +62,8 @@ def _tile_count(policy: Policy, x: Tensor, params: Sequence[Tensor]) -> int:
 
 def _unrepeatable_before(module: nn.Module | None) -> str | None:
     """A checkpoint's replay must save what forward saved, even if the effect has since ceased."""
-    is_replay = module is not None and torch._C._current_graph_task_id() != -1
-    return _refusals.get(module) if is_replay else None
+    is_replay = torch._C._current_graph_task_id() != -1
+    return _refusals.get(module) if is_replay and module is not None else None
 
 
 def run(block: Block, x: Tensor, policy: Policy) -> Tensor:

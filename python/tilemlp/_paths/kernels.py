@@ -36,8 +36,8 @@ def _readable(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype | None]) -
     spans: list[tuple[int, int]] = []
     for tensor, dtype in zip(tensors, dtypes, strict=False):
         dtype = dtype or tensor.dtype
-        if hasattr(type(tensor), "trigger_wait"):  # the result of a collective that is under way
-            tensor = tensor.trigger_wait()
+        if wait := getattr(type(tensor), "trigger_wait", None):  # a collective is under way
+            tensor = wait(tensor)
         if tensor.numel() and not tensor.untyped_storage().nbytes():
             raise RuntimeError(
                 f"tilemlp: a tensor of shape {tuple(tensor.shape)} has no memory: it is sharded, "

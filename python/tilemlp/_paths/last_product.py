@@ -47,8 +47,9 @@ def replaced(layer: nn.Module | None, watch: Watch | None, needs_value: bool) ->
 
     def forward(x: Tensor) -> Tensor:
         inputs: list[Any] = [x, layer.weight, layer.bias]
-        scope = watch.as_one_call("linear", inputs) if watch else contextlib.nullcontext([])
-        with scope as results:
+        if watch is None:
+            return _without_value(*inputs)
+        with watch.as_one_call("linear", inputs) as results:
             results.append(own(x) if needs_value else _without_value(*inputs))
         return results[0]
 

@@ -106,7 +106,7 @@ def _differentiate(ctx: Any, dy: Tensor, _: object) -> tuple[Any, ...]:
     inputs, nf4_scales = tensors[: len(ctx.wanted)], tensors[len(ctx.wanted) :]
     grads = iter(_backward(inputs, dy, kept, seed, nf4_scales, ctx.wanted, *ctx.rest))
     found = [next(grads) if needed else None for needed in ctx.wanted]
-    of_numbers = None if ctx.rest[0] else []  # an empty list is taken for one of tensors
+    of_numbers: Any = None if ctx.rest[0] else []  # an empty list is taken for one of tensors
     return found, None, None, None, [None] * len(nf4_scales), None, of_numbers, *[None] * 5
 
 

@@ -163,9 +163,8 @@ def _inside(value: Any) -> tuple[Any, Iterable[Any]]:
     return (table, table.values()) if isinstance(table, dict) else (None, ())
 
 
-def reached_from(values: Iterable[Any]) -> list[Any]:
-    """The containers within a few steps of these objects and functions."""
-    holders: dict[int, Any] = {}
+def reach(values: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    """Each object within a few steps of these objects and functions, and its container if any."""
     seen: set[int] = set()
     for _ in range(_DEPTH):
         following: list[Any] = []
@@ -174,7 +173,10 @@ def reached_from(values: Iterable[Any]) -> list[Any]:
                 seen.add(id(value))
                 holder, inner = _inside(value)
                 following += inner
-                if holder is not None:
-                    holders[id(holder)] = holder
+                yield value, holder
         values = following
-    return list(holders.values())
+
+
+def reached_from(values: Iterable[Any]) -> list[Any]:
+    """The containers of what `reach` finds."""
+    return list({id(one): one for _, one in reach(values) if one is not None}.values())

@@ -204,7 +204,8 @@ class Watch(TorchDispatchMode):
     @contextlib.contextmanager
     def as_one_call(self, name: str, inputs: Iterable[Tensor | None]) -> Iterator[list[Tensor]]:
         """For a step that the passes carry out differently. Add its results to the list."""
-        tensors, results = _tensors(inputs), []
+        tensors = _tensors(inputs)
+        results: list[Tensor] = []
         self._is_paused = True
         try:
             yield results
