@@ -47,7 +47,8 @@ SUITES = {
     "tenfold": Suite("ours at ten times the tokens", _HEADLINE[:1]),
     "cliffs": Suite("ours in a tiled peer's scratch, on twelve other sizes", _CLIFFS),
     "close": Suite(
-        "the races that we lose or barely win", [*_HEADLINE, (GPT2, 65536), (LLAMA_1B, 1024)]
+        "the races that we lose or barely win",
+        [*_HEADLINE, (GPT2, 65536), (GPT2, 4096), (LLAMA_1B, 1024)],
     ),
     "fp8": Suite(
         "our FP8 step beside our bf16 step, the untiled layers and the bare FP8 products",
