@@ -19,7 +19,6 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "host: uses no device, so --device cuda leaves it out")
-    config.addinivalue_line("markers", "xdist_group: shares a launch, and so a worker")
     os.environ["TILEMLP_TEST_DEVICE"] = config.getoption("device")
     if config.getoption("device") == "cuda" and not hasattr(config, "workerinput"):
         import support
