@@ -12,6 +12,7 @@ FACTORS = [f"{weight}_{side}" for weight in WEIGHTS for side in "ab"]
 # As in tests/support/variant.c and adapters.c.
 DROPOUTS = {
     "lora_stacked_fp16": {"gate_up": 0.25, "down": 0.5},
+    "lora_fp8": {"gate": 0.125, "down": 0.25},
     "qlora_bf16": {"gate": 0.125, "down": 0.25},
     "qlora_odd_fp32": {"gate_up": 0.5, "down": 0.25},
 }

@@ -82,6 +82,7 @@ static void tokens_units_and_features_of_very_different_sizes(void **state) {
 static problem coarse_problem(void) {
   problem p = problem_draw(fp8_layer(), TOKENS, 0, 24);
   for (int slot = 0; slot < SLOTS; ++slot) {
+    if (is_factor(slot)) continue;
     const double size = slot < PARAM_SLOTS ? 1 / sqrt((double)p.layer->hidden) : 1;
     for (int64_t i = 0; i < slot_count(&p, slot); ++i) {
       const double sign = load_element(p.inputs[slot], p.layer->dtype, i);
@@ -146,6 +147,7 @@ static void a_token_owes_nothing_to_other_tokens_or_to_the_tiles(void **state) {
   const int64_t firsts[] = {0, 37, 300}, counts[] = {TOKENS, 150, 1};
   for (int i = 0; i < 3; ++i) {
     problem some = p;
+    some.adapter.first_token += firsts[i];
     some.tokens = some.shapes[SLOT_X].rows = some.shapes[SLOT_Y].rows = counts[i];
     for (int slot = SLOT_X; slot <= SLOT_Y; ++slot) {
       some.inputs[slot] = (uint16_t *)p.inputs[slot] + firsts[i] * p.layer->hidden;

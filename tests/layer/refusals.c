@@ -97,7 +97,7 @@ static void bad_plan_options(void **state) {
   REFUSE_OPTIONS(t, tile, policy(TILEMLP_TILE_BUDGET, 0), TOO_SMALL, "too small for one tile");
   REFUSE_OPTIONS(t, tile, policy(TILEMLP_TILE_SPEC, 512), BAD_ARGUMENT, "tile.kind");
   REFUSE_OPTIONS(t, dx, foreign, BAD_ARGUMENT, "gradient of x");
-  REFUSE_OPTIONS(t, grads[up_slot(p)], foreign, BAD_ARGUMENT, "dtype");
+  REFUSE_OPTIONS(t, grads[up_slot(p)], foreign, BAD_ARGUMENT, p->layer->nf4 ? "NF4" : "dtype");
   REFUSE_OPTIONS(t, grads[absent_slot(p)], TILEMLP_FP32, BAD_ARGUMENT, "does not have");
   if (why_not_fused()) REFUSE_OPTIONS(t, path, TILEMLP_PATH_FUSED, UNSUPPORTED, why_not_fused());
   if (p->layer->tie_down && p->layer->dtype != TILEMLP_FP32) {

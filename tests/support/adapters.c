@@ -48,15 +48,6 @@ bool is_dropped(const tilemlp_adapter_args *adapter, int weight, int64_t row, in
   return (col % 2 ? h >> 16 : h % 65536) < round(65536.0 * adapter->dropouts[weight]);
 }
 
-/* In place, with the adapter's scale. Dropout is its own gradient. */
-static void scale_and_drop(const problem *p, int weight, matrix m) {
-  const double rate = p->adapter.dropouts[weight], scale = p->adapter.scales[weight] / (1 - rate);
-  for (int64_t i = 0; i < m.rows * m.cols; ++i) {
-    const bool dropped = rate > 0 && is_dropped(&p->adapter, weight, i / m.cols, i % m.cols);
-    m.at[i] *= dropped ? 0 : scale;
-  }
-}
-
 /* Where B has an output of the projection: in gate_up's, where a packed bias would. */
 static int64_t b_index(const problem *p, projection which, int64_t output, int64_t k) {
   const int weight = adapted_weight(p, which);
@@ -65,15 +56,45 @@ static int64_t b_index(const problem *p, projection which, int64_t output, int64
 }
 
 typedef struct adapter_pass {
+  const problem *p;
+  int weight;
+  thin_precision precision;
+  double scale; /* with dropout's */
   matrix a, b, dropped, low;
 } adapter_pass;
 
-static adapter_pass begin_pass(const problem *p, projection which, matrix in, int64_t outputs) {
+static void drop(const adapter_pass *pass, matrix m) {
+  const tilemlp_adapter_args *adapter = &pass->p->adapter;
+  for (int64_t i = 0; adapter->dropouts[pass->weight] > 0 && i < m.rows * m.cols; ++i) {
+    if (is_dropped(adapter, pass->weight, i / m.cols, i % m.cols)) m.at[i] = 0;
+  }
+}
+
+static void scale_and_round(const adapter_pass *pass, matrix m, double scale) {
+  for (int64_t i = 0; i < m.rows * m.cols; ++i) {
+    m.at[i] *= scale;
+    if (pass->precision == EXACT) continue;
+    uint16_t rounded = 0;
+    store_element(&rounded, pass->p->layer->dtype, 0, m.at[i]);
+    m.at[i] = load_element(&rounded, pass->p->layer->dtype, 0);
+  }
+}
+
+static adapter_pass begin_pass(const problem *p, projection which, thin_precision precision,
+                               matrix in) {
   const int weight = adapted_weight(p, which);
   const int64_t rank = p->layer->ranks[weight];
+  const int64_t outputs = which == DOWN ? p->layer->hidden : p->intermediate;
   const tilemlp_dtype dtype = input_dtype(p, a_slot(weight));
-  const adapter_pass pass = {zeros(rank, in.cols), zeros(outputs, rank), zeros(in.rows, in.cols),
-                             zeros(in.rows, rank)};
+  const adapter_pass pass = {.p = p,
+                             .weight = weight,
+                             .precision = precision,
+                             .scale = p->adapter.scales[weight] /
+                                      (1 - (double)p->adapter.dropouts[weight]),
+                             .a = zeros(rank, in.cols),
+                             .b = zeros(outputs, rank),
+                             .dropped = zeros(in.rows, in.cols),
+                             .low = zeros(in.rows, rank)};
   for (int64_t i = 0; i < rank * in.cols; ++i) {
     pass.a.at[i] = load_element(p->inputs[a_slot(weight)], dtype, i);
   }
@@ -81,46 +102,72 @@ static adapter_pass begin_pass(const problem *p, projection which, matrix in, in
     pass.b.at[i] =
         load_element(p->inputs[b_slot(weight)], dtype, b_index(p, which, i / rank, i % rank));
   }
+  scale_and_round(&pass, pass.a, 1);
+  scale_and_round(&pass, pass.b, 1);
   for (int64_t i = 0; i < in.rows * in.cols; ++i) pass.dropped.at[i] = in.at[i];
-  scale_and_drop(p, weight, pass.dropped);
+  drop(&pass, pass.dropped);
   add_product(pass.low, pass.dropped, false, pass.a, true);
+  scale_and_round(&pass, pass.low, pass.scale);
   return pass;
 }
 
-static void end_pass(adapter_pass pass) {
-  free(pass.a.at);
-  free(pass.b.at);
-  free(pass.dropped.at);
-  free(pass.low.at);
+static void end_pass(const adapter_pass *pass) {
+  free(pass->a.at);
+  free(pass->b.at);
+  free(pass->dropped.at);
+  free(pass->low.at);
 }
 
-void add_adapter(const problem *p, projection which, matrix in, matrix out) {
+void add_adapter(const problem *p, projection which, thin_precision precision, matrix in,
+                 matrix out) {
   if (!p->layer->ranks[adapted_weight(p, which)]) return;
-  const adapter_pass pass = begin_pass(p, which, in, out.cols);
+  const adapter_pass pass = begin_pass(p, which, precision, in);
   add_product(out, pass.low, false, pass.b, true);
-  end_pass(pass);
+  end_pass(&pass);
 }
 
-void add_adapter_grads(problem *p, projection which, matrix in, matrix out_grad, matrix in_grad) {
-  const int weight = adapted_weight(p, which);
-  if (!p->layer->ranks[weight]) return;
-  const adapter_pass pass = begin_pass(p, which, in, out_grad.cols);
+void add_adapter_grads(const problem *p, projection which, thin_precision precision, matrix in,
+                       matrix out_grad, matrix in_grad, double *const *grads) {
+  if (!p->layer->ranks[adapted_weight(p, which)]) return;
+  const adapter_pass pass = begin_pass(p, which, precision, in);
   const int64_t rank = pass.low.cols;
-  const matrix b_grad = zeros(out_grad.cols, rank), low_grad = zeros(in.rows, rank);
-  add_product(b_grad, out_grad, true, pass.low, false);
-  for (int64_t i = 0; i < b_grad.rows * rank; ++i) {
-    p->expected[b_slot(weight)][b_index(p, which, i / rank, i % rank)] += b_grad.at[i];
-  }
+  const matrix low_grad = zeros(in.rows, rank), term = zeros(in.rows, in.cols);
   add_product(low_grad, out_grad, false, pass.b, false);
-  add_product((matrix){p->expected[a_slot(weight)], rank, in.cols}, low_grad, true, pass.dropped,
-              false);
-
-  const matrix term = zeros(in.rows, in.cols);
+  scale_and_round(&pass, low_grad, pass.scale);
   add_product(term, low_grad, false, pass.a, false);
-  scale_and_drop(p, weight, term);
+  drop(&pass, term);
   for (int64_t i = 0; i < in.rows * in.cols; ++i) in_grad.at[i] += term.at[i];
+
+  if (grads) {
+    const matrix a_grad = {grads[a_slot(pass.weight)], rank, in.cols};
+    const matrix b_grad = zeros(out_grad.cols, rank);
+    add_product(a_grad, low_grad, true, pass.dropped, false);
+    add_product(b_grad, out_grad, true, pass.low, false);
+    for (int64_t i = 0; i < b_grad.rows * rank; ++i) {
+      grads[b_slot(pass.weight)][b_index(p, which, i / rank, i % rank)] += b_grad.at[i];
+    }
+    free(b_grad.at);
+  }
   free(term.at);
-  free(b_grad.at);
   free(low_grad.at);
-  end_pass(pass);
+  end_pass(&pass);
+}
+
+void adapt_norms(const problem *p, projection which, double *norms) {
+  if (!p->layer->ranks[adapted_weight(p, which)]) return;
+  const int64_t hidden = p->layer->hidden, units = p->intermediate;
+  const matrix none = {.cols = which == DOWN ? units : hidden};
+  const adapter_pass pass = begin_pass(p, which, AS_THE_LAYER, none);
+  const int64_t rank = pass.a.rows;
+  for (int64_t k = 0; k < rank; ++k) {
+    double length = 0;
+    for (int64_t h = 0; h < hidden; ++h) {
+      length = hypot(length, which == DOWN ? pass.b.at[h * rank + k] : pass.a.at[k * hidden + h]);
+    }
+    for (int64_t u = 0; u < units; ++u) {
+      const double own = which == DOWN ? pass.a.at[k * units + u] : pass.b.at[u * rank + k];
+      norms[u] = hypot(norms[u], pass.scale * own * length);
+    }
+  }
+  end_pass(&pass);
 }

@@ -18,10 +18,19 @@ static inline int b_slot(int weight) {
 /* The mask, as docs/adapters.md states it. */
 bool is_dropped(const tilemlp_adapter_args *adapter, int weight, int64_t row, int64_t col);
 
-/* out += scale * dropout(in) A^T B^T, if the projection has an adapter. */
-void add_adapter(const problem *p, projection which, matrix in, matrix out);
+/* The model of FP8 rounds the factors and what is as narrow as the rank, as the layer does. */
+typedef enum thin_precision { EXACT, AS_THE_LAYER } thin_precision;
 
-/* Adds to the gradients of its factors and of `in`. */
-void add_adapter_grads(problem *p, projection which, matrix in, matrix out_grad, matrix in_grad);
+/* The three below do nothing for a projection without an adapter.
+ * out += scale * dropout(in) A^T B^T */
+void add_adapter(const problem *p, projection which, thin_precision precision, matrix in,
+                 matrix out);
+
+/* Adds to the gradient of `in`, and to those of the factors, by slot, unless `grads` is NULL. */
+void add_adapter_grads(const problem *p, projection which, thin_precision precision, matrix in,
+                       matrix out_grad, matrix in_grad, double *const *grads);
+
+/* Makes each unit's norm what FP8's recipe takes for that of its weights with the adapter. */
+void adapt_norms(const problem *p, projection which, double *norms);
 
 #endif

@@ -1,5 +1,6 @@
 #include "support/fp8_model.h"
 
+#include "support/adapters.h"
 #include "support/numbers.h"
 
 #include <float.h>
@@ -102,14 +103,23 @@ static void cast_columns(const folded *inputs, int count, matrix *worth) {
   free(scales);
 }
 
-/* G, U or dA, which passes through bf16 as a plain sum of codes. */
-static matrix project(cast_rows tokens, cast_rows units) {
+/* G, U or dA, which passes through bf16: as a plain sum of codes, unless the layer has adapters. */
+static matrix project(const problem *p, projection which, matrix in, cast_rows tokens,
+                      cast_rows units) {
+  const bool adapted = has_adapters(p->layer);
   const matrix out = zeros(tokens.codes.rows, units.codes.rows);
   add_product(out, tokens.codes, false, units.codes, true);
   for (int64_t i = 0; i < out.rows * out.cols; ++i) {
-    out.at[i] =
-        round_to(out.at[i], 8, 0) * tokens.scales[i / out.cols] * units.scales[i % out.cols];
+    const double sum = adapted ? out.at[i] : round_to(out.at[i], 8, 0);
+    out.at[i] = sum * tokens.scales[i / out.cols] * units.scales[i % out.cols];
   }
+  if (which == DOWN) {
+    add_adapter_grads(p, DOWN, AS_THE_LAYER, out, in, out, NULL);
+  } else {
+    add_adapter(p, which, AS_THE_LAYER, in, out);
+  }
+  for (int64_t i = 0; adapted && i < out.rows * out.cols; ++i)
+    out.at[i] = round_to(out.at[i], 8, 0);
   return out;
 }
 
@@ -196,12 +206,35 @@ static void choose_unit_factors(const problem *p, const unit *units, const unit 
 struct fp8_model {
   matrix x, dy, y, dx;
   made made[3];
+  double *factor_grads[PARAM_SLOTS];
 };
 
 static void round_made(const made *m, matrix values) {
   for (int64_t i = 0; i < values.rows * values.cols; ++i) {
     m->codes.at[i] = e4m3(values.at[i] * inverse(m->by_token[i / values.cols]) *
                           inverse(m->by_unit[i % values.cols]));
+  }
+}
+
+static matrix worth_of(const made *m) {
+  const matrix worth = zeros(m->codes.rows, m->codes.cols);
+  for (int64_t i = 0; i < worth.rows * worth.cols; ++i) {
+    worth.at[i] = m->codes.at[i] * m->by_token[i / worth.cols] * m->by_unit[i % worth.cols];
+  }
+  return worth;
+}
+
+/* Thin products read x and dy as they are, and dG, dU and A from their codes. */
+static void add_thin_gradients(const problem *p, fp8_model *model) {
+  for (int slot = TILEMLP_GATE_A; slot < PARAM_SLOTS; ++slot) {
+    model->factor_grads[slot] = zeros(slot_count(p, slot), 1).at;
+  }
+  for (projection which = GATE; which <= DOWN; ++which) {
+    const matrix worth = worth_of(&model->made[which]);
+    const bool down = which == DOWN; /* whose input's gradient is in dA already */
+    add_adapter_grads(p, which, AS_THE_LAYER, down ? worth : model->x, down ? model->dy : worth,
+                      down ? worth : model->dx, model->factor_grads);
+    free(worth.at);
   }
 }
 
@@ -212,7 +245,9 @@ static void run_activation(const problem *p, const fp8_model *model, const matri
   unit *units = allocate(p->intermediate, sizeof *units), largest = {0};
   for (projection which = GATE; which <= DOWN; ++which) {
     const cast_rows weight = cast_each_row(weights[which]);
-    values[which] = project(which == DOWN ? dy : x, weight);
+    values[which] =
+        project(p, which, which == DOWN ? model->dy : model->x, which == DOWN ? dy : x, weight);
+    adapt_norms(p, which, weight.norms);
     for (int64_t u = 0; u < p->intermediate; ++u) {
       units[u].norms[which] = weight.norms[u];
       if (which != DOWN) units[u].biases[which] = bias_value(p, which, u);
@@ -267,6 +302,9 @@ fp8_model *fp8_model_new(const problem *p) {
   run_activation(p, model, weights, m, values);
   round_made(&m[DOWN], values[DOWN]);
   model->y = sum_over_units(&m[DOWN], &weights[DOWN], 1);
+  const matrix value = worth_of(&m[DOWN]);
+  add_adapter(p, DOWN, AS_THE_LAYER, value, model->y);
+  free(value.at);
 
   /* In backward, A and dU are terms of one sum if down is tied. */
   for (int64_t u = 0; p->layer->tie_down && u < p->intermediate; ++u) {
@@ -274,6 +312,7 @@ fp8_model *fp8_model_new(const problem *p) {
   }
   for (int k = 0; k < 3; ++k) round_made(&m[k], values[k]);
   model->dx = sum_over_units(m, weights, 2); /* a lone projection's dG is zero, as are its scales */
+  add_thin_gradients(p, model);
   for (int k = 0; k < 3; ++k) {
     free(weights[k].at);
     free(values[k].at);
@@ -288,6 +327,7 @@ void fp8_model_free(fp8_model *model) {
     free(model->made[k].by_token);
     free(model->made[k].by_unit);
   }
+  for (int slot = 0; slot < PARAM_SLOTS; ++slot) free(model->factor_grads[slot]);
   free(model->x.at);
   free(model->dy.at);
   free(model->y.at);
@@ -342,6 +382,10 @@ void fp8_model_solve(const problem *p, const tilemlp_plan_options *options, int6
   for (int slot = 0; slot < SLOTS; ++slot) results[slot] = zeros(slot_count(p, slot), 1).at;
   memcpy(results[SLOT_Y], p->model->y.at, (size_t)(p->tokens * hidden) * sizeof(double));
   memcpy(results[SLOT_X], p->model->dx.at, (size_t)(p->tokens * hidden) * sizeof(double));
+  for (int slot = TILEMLP_GATE_A; slot < PARAM_SLOTS; ++slot) {
+    memcpy(results[slot], p->model->factor_grads[slot],
+           (size_t)slot_count(p, slot) * sizeof(double));
+  }
   if (p->layer->bias) add_biases(p, results);
 
   matrix grads[3];

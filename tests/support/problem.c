@@ -150,7 +150,7 @@ static matrix linear(const problem *p, projection which, matrix in, matrix weigh
     out.at[i] = input_at(p, bias_place(p, which, i % out.cols));
   }
   add_product(out, in, false, weight, which != DOWN);
-  add_adapter(p, which, in, out);
+  add_adapter(p, which, EXACT, in, out);
   return out;
 }
 
@@ -170,7 +170,7 @@ static void linear_grad(problem *p, projection which, matrix in, matrix weight, 
     p->expected[at.slot][at.index] += out_grad.at[i];
   }
   add_product(in_grad, out_grad, false, weight, which == DOWN);
-  add_adapter_grads(p, which, in, out_grad, in_grad);
+  add_adapter_grads(p, which, EXACT, in, out_grad, in_grad, p->expected);
   free(grad.at);
 }
 

@@ -140,6 +140,8 @@ static const variant variants[] = {
     VARIANT(qlora_odd_fp32, 33, 65, FP32, .activation = gelu_tanh, .bias = true,
             .layout = INTERLEAVED, .nf4 = true, .ranks = {0, 0, 1, 3},
             .dropouts = {0, 0, 0.5F, 0.25F}),
+    VARIANT(lora_fp8, 144, 208, BF16, .fp8 = true, .activation = silu, .ranks = {16, 80, 0, 24},
+            .dropouts = {0.125F, 0, 0, 0.25F}, .fp32_factors = true),
     VARIANT(nf4_fp8, 112, 176, BF16, .fp8 = true, .activation = silu, .layout = STACKED,
             .in_out = true, .nf4 = true),
     VARIANT(smollm2_135m, 576, 1536, BF16, .activation = silu),
