@@ -3,7 +3,10 @@
 
 #include "cuda/common/sums.cuh"
 
-#if LAYER_BIAS
+#if LAYER_EXPERTS
+#include "cuda/cublas/experts.cuh"
+#include "cuda/experts/open.cuh"
+#elif LAYER_BIAS
 #include "cuda/common/column_sums.cuh"
 #endif
 #if !LAYER_FP8
@@ -78,6 +81,9 @@ inline const char *fill_state(State &state, const tilemlp_config *config, tileml
 #if LAYER_BIAS
   TRY(load(sum_columns_kernel));
 #endif
+#if LAYER_EXPERTS
+  TRY(load_routing_kernels());
+#endif
 #if LAYER_ADAPTER
   TRY(load(copy_factors_kernel));
 #endif
@@ -127,6 +133,9 @@ inline const char *begin(const tilemlp_queue *queue) {
 #if LAYER_CAN_FUSE
   if (queue->fused) return begin_on_hopper(queue);
 #endif
+#if LAYER_EXPERTS
+  TRY(refuse_capture(queue));
+#endif
   return why_failed(cublasSetStream(state.cublas, static_cast<cudaStream_t>(queue->stream)));
 #endif
 }
@@ -139,10 +148,21 @@ inline const char *multiply(const tilemlp_queue *queue, const tilemlp_product *p
 #if LAYER_CAN_FUSE
   if (queue->fused) return multiply_on_hopper(queue, products, count);
 #endif
+#if LAYER_EXPERTS
+  return multiply_experts_by_library(queue, products, count);
+#else
   return multiply_by_library(queue, products, count);
+#endif
 #endif
 }
 
+#if LAYER_EXPERTS
+inline const char *sort(const tilemlp_queue *queue, const tilemlp_routing *routing) {
+  TRY(sort_rows(queue, routing));
+  return queue->fused ? nullptr : read_starts(queue, routing);
+}
+
+#endif
 #if LAYER_ADAPTER
 inline const char *multiply_thin(const tilemlp_queue *queue, const tilemlp_thin_product *products,
                                  int count) {
@@ -177,7 +197,14 @@ constexpr tilemlp_kernels list_kernels() noexcept {
 #endif
 #else
   kernels.activate = activate_pointwise<false>;
+#if LAYER_EXPERTS
+  kernels.activate_grad = weighted_activate_grad;
+  kernels.sort = sort;
+  kernels.combine = combine;
+  kernels.sum_dots = sum_dots;
+#else
   kernels.activate_grad = activate_pointwise<true>;
+#endif
 #endif
 #if LAYER_ADAPTER
   kernels.copy_factors = copy_factors;

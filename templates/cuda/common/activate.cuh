@@ -81,8 +81,20 @@ DEVICE Chunk activate(const Pre &pre) {
   return value;
 }
 
+#if LAYER_EXPERTS
+/* A routed row's results all come out times its weight. */
+struct Weighing {
+  float weight = 0;
+  float dot = 0;      /* value . value_grad so far, which is the weight's gradient */
+  int units = kChunk; /* of the chunk that count */
+};
+
+DEVICE void store_activation_grad(const tilemlp_pointwise &to, int64_t row, int64_t unit,
+                                  const Pre &pre, const Chunk &value_grad, Weighing &weighing) {
+#else
 DEVICE void store_activation_grad(const tilemlp_pointwise &to, int64_t row, int64_t unit,
                                   const Pre &pre, const Chunk &value_grad) {
+#endif
   Chunk value;
   Pre pre_grad;
 #pragma unroll
@@ -92,12 +104,23 @@ DEVICE void store_activation_grad(const tilemlp_pointwise &to, int64_t row, int6
     float up_grads[2];
 #pragma unroll
     for (int j = 0; j < 2; j++) {
+#if LAYER_EXPERTS
+      activation_grad(pre.gate(i + j), pre.up(i + j), weighing.weight * value_grad[i + j],
+                      &values[j], &gate_grads[j], &up_grads[j]);
+      if (i + j < weighing.units) weighing.dot += values[j] * value_grad[i + j];
+      values[j] *= weighing.weight;
+#else
       activation_grad(pre.gate(i + j), pre.up(i + j), value_grad[i + j], &values[j], &gate_grads[j],
                       &up_grads[j]);
+#endif
     }
     value.set_pair(i, values[0], values[1]);
     pre_grad.set_pair(i, gate_grads, up_grads);
   }
+#if LAYER_EXPERTS
+  asm volatile(""
+               : "+f"(weighing.dot)); /* after the stores, its terms would not fit in registers */
+#endif
   if (to.value.data) store_chunk(at(to.value, row, unit), value);
   pre_grad.store(to.pre_grad, row, unit);
 }

@@ -29,6 +29,9 @@ struct State {
   int64_t advised_workspace; /* what NVIDIA advises for cuBLAS on this card, in bytes */
 #endif
   PFN_cuTensorMapEncodeTiled_v12000 encode_tensor_map;
+#if LAYER_EXPERTS
+  int32_t expert_starts[LAYER_EXPERTS + 1]; /* the library path's copy of the routing's */
+#endif
 };
 
 inline const char *why_failed(const char *failure) {

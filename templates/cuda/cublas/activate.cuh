@@ -14,7 +14,9 @@ __global__ void __launch_bounds__(kPointwiseThreads) activate_kernel(const tilem
     Pre pre;
     pre.load(p.pre, row, unit, p.units - unit);
     if constexpr (kBackward) {
+#if !LAYER_EXPERTS
       store_activation_grad(p, row, unit, pre, load_chunk(at(p.value_grad, row, unit)));
+#endif
     } else {
       store_chunk(at(p.value, row, unit), activate(pre));
     }

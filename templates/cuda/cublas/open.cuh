@@ -59,7 +59,9 @@ inline void load_cublas_kernels(const State &state, int64_t units) {
 
 inline const char *open_library(State &state, int64_t units, int major) {
   TRY(load(activate_kernel<false>));
+#if !LAYER_EXPERTS
   TRY(load(activate_kernel<true>));
+#endif
 #if LAYER_ADAPTER
   TRY(load(thin_term_kernel));
   TRY(load(dropout_kernel));

@@ -9,6 +9,10 @@
 #include "cuda/sm90/backproject.cuh"
 #include "cuda/sm90/project.cuh"
 
+#if LAYER_EXPERTS
+#include "cuda/sm90/experts/weighing.cuh"
+#endif
+
 #include <type_traits>
 
 namespace {
@@ -61,6 +65,9 @@ template <bool kKept> struct ActivateGrad {
     const tilemlp_pointwise &out;
     Factor factor{};
     Corner corner{}, next{}; /* of the held item, and of the one being multiplied */
+#if LAYER_EXPERTS
+    RowWeigher weigher{};
+#endif
 
     DEVICE void fetch(const Consumer &consumer, int patch) const {
       const Place there = patch < kSlices ? corner.patch(patch) : next.patch(patch - kSlices);
@@ -70,7 +77,11 @@ template <bool kKept> struct ActivateGrad {
       });
     }
 
+#if LAYER_EXPERTS
+    DEVICE void prepare_slice(int slice) { weigher.prepare(out, corner.patch(slice)); }
+#else
     DEVICE void prepare_slice(int /*slice*/) const {}
+#endif
 
     DEVICE void run_slice(const Consumer &consumer, int slice) {
       Pre pre;
@@ -83,8 +94,12 @@ template <bool kKept> struct ActivateGrad {
       }
       fetch(consumer, slice + Fetched::kAhead);
       const Place here = corner.patch(slice);
+#if LAYER_EXPERTS
+      weigher.store(out, slice, here, pre, value_grad);
+#else
       if (!here.inside(out.rows, out.units)) return;
       store_activation_grad(out, here.row, here.col, pre, value_grad);
+#endif
     }
   };
 

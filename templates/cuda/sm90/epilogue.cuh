@@ -25,6 +25,20 @@ struct Place {
 struct Corner {
   int row = INT_MAX - kWarpRows; /* before the first item: outside every result */
   int col = 0;
+#if LAYER_EXPERTS
+  int end = 0; /* rows from here on are another expert's, and count as outside */
+
+  static DEVICE Corner of(const Consumer &consumer, const Item &item) {
+    return {item.row + (consumer.warp * kWarpRows), item.col, item.end};
+  }
+
+  /* This thread's chunk of a patch. */
+  DEVICE Place patch(int index) const {
+    const int lane = ptx::lane();
+    const int mine = row + (index % 2 * kPatchRows) + (lane / 4);
+    return {mine < end ? mine : INT_MAX, col + (index / 2 * kPatchCols) + (lane % 4 * kChunk)};
+  }
+#else
 
   static DEVICE Corner of(const Consumer &consumer, const Item &item) {
     return {item.row + (consumer.warp * kWarpRows), item.col};
@@ -36,6 +50,7 @@ struct Corner {
     return {row + (index % 2 * kPatchRows) + (lane / 4),
             col + (index / 2 * kPatchCols) + (lane % 4 * kChunk)};
   }
+#endif
 };
 
 /* A consumer's whole work, where the epilogue fetches `ahead` slices ahead, into its next item. */

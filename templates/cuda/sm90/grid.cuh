@@ -7,10 +7,15 @@
 
 #include "cuda/sm90/pipeline.cuh"
 
+#if LAYER_EXPERTS
+#include "cuda/sm90/experts/items.cuh"
+#endif
+
 #include <algorithm>
 
 namespace {
 
+#if !LAYER_EXPERTS
 /* One block's share of a ticket. */
 struct Item {
   int product; /* negative once the tickets have run out */
@@ -19,6 +24,7 @@ struct Item {
   DEVICE explicit operator bool() const { return product >= 0; }
 };
 
+#endif
 /* A result cut into tickets of two items each. Tickets run down a band of rows before they move
  * right, so that the clusters at work cover a near square and share its operands in L2. */
 struct Tiling {
@@ -56,12 +62,14 @@ struct Tiling {
   }
 };
 
+#if !LAYER_EXPERTS
 template <int kCount> struct Work {
   Tiling tilings[kCount]; /* unused ones have no tickets */
   uint32_t *counter;
   uint32_t last_ticket; /* one per item pair, plus one per cluster that says stop */
 };
 
+#endif
 /* The first block's producer tells both blocks their next item. One slot is enough: it draws again
  * only when it has queued a whole item, which is longer than the ring, so everyone has begun it. */
 struct Mailbox {
@@ -70,6 +78,16 @@ struct Mailbox {
   static DEVICE uint32_t slot() { return shared_base() + kMailOffset; }
   static DEVICE uint32_t barrier() { return shared_base() + kMailBarrierOffset; }
 
+#if LAYER_EXPERTS
+  static DEVICE void send(uint32_t rank, const Item &item) {
+    const uint32_t remote_barrier = ptx::in_block(barrier(), rank);
+    const uint32_t to = ptx::in_block(slot(), rank);
+    ptx::remote_arrive_expecting(remote_barrier, 2 * sizeof(uint4));
+    ptx::remote_store(to, make_uint4(item.product, item.row, item.col, item.end), remote_barrier);
+    ptx::remote_store(to + sizeof(uint4),
+                      make_uint4(item.expert, item.first, item.count, item.flags), remote_barrier);
+  }
+#else
   static DEVICE void send(uint32_t rank, const Item &item) {
     const uint32_t remote_barrier = ptx::in_block(barrier(), rank);
     ptx::remote_arrive_expecting(remote_barrier, sizeof(uint4));
@@ -93,16 +111,29 @@ struct Mailbox {
     send(0, Item{-1, 0, 0});
     send(1, Item{-1, 0, 0});
   }
+#endif
 
   DEVICE Item receive() {
     ptx::barrier_wait(barrier(), parity);
     parity ^= 1;
     const uint4 mail = ptx::load_shared(slot());
+#if LAYER_EXPERTS
+    const uint4 more = ptx::load_shared(slot() + sizeof(uint4));
+    return {uniform(mail.x), uniform(mail.y), uniform(mail.z), uniform(mail.w),
+            uniform(more.x), uniform(more.y), uniform(more.z), uniform(more.w)};
+#else
     return {uniform(mail.x), uniform(mail.y), uniform(mail.z)};
+#endif
   }
 };
 
 constexpr int kThreads = 32 * (kConsumerWarps + 4);
+#if LAYER_EXPERTS
+constexpr int kGatherWarps = 2; /* the last ones */
+
+/* The work of the producer warp, which is number 0 here, and of those that gather. */
+template <class Job> DEVICE void feed_ring(const Job &job, Mailbox &mailbox, int warp);
+#endif
 
 /* A Job has its `work`, produce(producer, item) for one item, and consume(consumer, mailbox) for
  * all of them.
@@ -112,7 +143,11 @@ constexpr int kThreads = 32 * (kConsumerWarps + 4);
  * caller's inputs at once, which fills that kernel's last wave. */
 template <class Job> DEVICE void run_block(const Job &job) {
   if (threadIdx.x == 0) {
+#if LAYER_EXPERTS
+    Ring::init(Job::kGathers ? 32 * kGatherWarps : 0);
+#else
     Ring::init();
+#endif
     ptx::barrier_init(Mailbox::barrier(), 1);
     ptx::publish_barriers();
   }
@@ -127,6 +162,10 @@ template <class Job> DEVICE void run_block(const Job &job) {
       /* In this order, so that no more than two kernels ever overlap. */
       ptx::wait_for_previous_grid();
       ptx::admit_next_grid();
+#if LAYER_EXPERTS
+    } else {
+      feed_ring(job, mailbox, warp - kConsumerWarps);
+#else
     } else if (warp == kConsumerWarps) {
       Producer producer;
       for (;;) {
@@ -136,6 +175,7 @@ template <class Job> DEVICE void run_block(const Job &job) {
         if (!item) break;
         job.produce(producer, item);
       }
+#endif
     }
   } else {
     ptx::grow_registers<240>();
@@ -171,11 +211,17 @@ inline const char *begin_on_hopper(const tilemlp_queue *queue) {
 template <class Job> const char *launch_job(const tilemlp_queue *queue, Job &job) {
   State &state = state_of(queue);
   const unsigned nth = state.fused_launches++;
+#if LAYER_EXPERTS
+  const uint32_t clusters = state.multiprocessors / kClusterSize;
+#else
   uint32_t tickets = 0;
   for (const Tiling &tiling : job.work.tilings) tickets += tiling.tickets();
   const uint32_t clusters = std::min<uint32_t>(tickets, state.multiprocessors / kClusterSize);
+#endif
   job.work.counter = static_cast<uint32_t *>(queue->staging) + (nth % kTicketCounters);
+#if !LAYER_EXPERTS
   job.work.last_ticket = tickets + clusters - 1;
+#endif
 
   cudaLaunchAttribute attributes[2] = {};
   attributes[0].id = cudaLaunchAttributeClusterDimension;

@@ -1,7 +1,11 @@
 /* Says whether the fused path can run, and loads its kernels. */
 #pragma once
 
+#if LAYER_EXPERTS
+#include "cuda/sm90/experts/products.cuh"
+#else
 #include "cuda/sm90/products.cuh"
+#endif
 
 #if LAYER_FP8
 #include "cuda/sm90/fp8/cast.cuh"
@@ -45,11 +49,15 @@ inline const char *open_fused(State &state, int64_t intermediate, int major) {
   TRY(load(adapt_norms_kernel));
 #endif
 #endif
+#if LAYER_EXPERTS
+  return load_routed_jobs();
+#else
   TRY(load_job<Activate>());
   TRY(load_job<ActivateGrad<true>>());
   TRY(load_job<ActivateGrad<false>>());
   TRY(load_job<Backproject>());
   return load_job<Products>();
+#endif
 }
 
 } // namespace

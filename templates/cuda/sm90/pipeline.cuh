@@ -9,6 +9,10 @@
 #include "cuda/common/launch.cuh"
 #include "cuda/sm90/wgmma.cuh"
 
+#if LAYER_EXPERTS
+#include "cuda/sm90/experts/ptx.cuh"
+#endif
+
 namespace {
 
 constexpr int kClusterSize = 2;
@@ -26,7 +30,11 @@ constexpr int kColValuesOffset = kScratchOffset + (kConsumerWarps * kWarpScratch
 constexpr int kColValuesBytes = kItemCols * Format::kBytesPerCol; /* for each of two items */
 constexpr int kRowValuesOffset = kColValuesOffset + (2 * kColValuesBytes);
 constexpr int kMailOffset = kRowValuesOffset + (kItemRows * Format::kBytesPerRow);
+#if LAYER_EXPERTS
+constexpr int kMailBarrierOffset = kMailOffset + 32;
+#else
 constexpr int kMailBarrierOffset = kMailOffset + 16;
+#endif
 constexpr int kFullOffset = kMailBarrierOffset + 8;
 constexpr int kEmptyOffset = kFullOffset + (8 * kStages);
 constexpr int kSharedBytes = kEmptyOffset + (8 * kStages);
@@ -71,9 +79,15 @@ struct Ring {
   DEVICE uint32_t empty() const { return shared_base() + kEmptyOffset + (8 * stage()); }
 
   /* Either producer may write to a stage, so it is free once every warp of both blocks says so. */
+#if LAYER_EXPERTS
+  static DEVICE void init(uint32_t gathering_threads) {
+    for (Ring ring; ring.count < kStages; ring.count++) {
+      ptx::barrier_init(ring.full(), 1 + gathering_threads);
+#else
   static DEVICE void init() {
     for (Ring ring; ring.count < kStages; ring.count++) {
       ptx::barrier_init(ring.full(), 1);
+#endif
       ptx::barrier_init(ring.empty(), kClusterSize * kConsumerWarps);
     }
   }
@@ -87,10 +101,17 @@ struct Panel {
   int start, boxes;
   bool k_major; /* the summed direction is the contiguous one */
   bool common;  /* both blocks of the cluster need it */
+#if LAYER_EXPERTS
+  int layer = 0;      /* of the map, which is a stack of matrices */
+  int first_term = 0; /* of step 0 */
+#endif
 };
 
 struct Producer {
   Ring ring;
+#if LAYER_EXPERTS
+  bool left_is_gathered; /* by other warps, so that the panels here are only the right ones */
+#endif
 
   /* Fills a stage: the left panel, then the right ones side by side. */
   template <class... Panels> DEVICE void load_step(int step, const Panels &...panels) {
@@ -98,6 +119,9 @@ struct Producer {
     if (ptx::elect()) {
       ptx::arrive_expecting(ring.full(), (panels.boxes + ...) * kBoxBytes);
       uint32_t to = ring.tiles();
+#if LAYER_EXPERTS
+      if (left_is_gathered) to += kLeftBoxes * kBoxBytes;
+#endif
       ((load_panel(to, panels, step * kStepDepth), to += panels.boxes * kBoxBytes), ...);
     }
     ring.count++;
@@ -111,6 +135,12 @@ struct Producer {
       if (nth * (panel.common ? kClusterSize : 1) >= panel.boxes) break;
       if (panel.boxes % kClusterSize != 0 && i >= panel.boxes) break;
       const int across = panel.start + (i * kBox);
+#if LAYER_EXPERTS
+      const int term = panel.first_term + k;
+      ptx::tma_load_layer(
+          to + (i * kBoxBytes), panel.map, Format::inner(panel.k_major, term, across),
+          Format::outer(panel.k_major, term, across), panel.layer, ring.full(), panel.common);
+#else
       const int inner = Format::inner(panel.k_major, k, across);
       const int outer = Format::outer(panel.k_major, k, across);
       if (panel.common) {
@@ -118,6 +148,7 @@ struct Producer {
       } else {
         ptx::tma_load(to + (i * kBoxBytes), panel.map, inner, outer, ring.full());
       }
+#endif
     }
   }
 };

@@ -31,6 +31,9 @@ struct Projection {
     const Element *biases[LAYER_PROJECTIONS];
     int cols; /* of each projection */
 #endif
+#if LAYER_BIAS && LAYER_EXPERTS
+    int64_t bias_stride; /* from one expert's to the next one's */
+#endif
 
     const char *fill(const tilemlp_queue *queue, const tilemlp_product *project) {
       for (int i = 0; i < LAYER_PROJECTIONS; i++) {
@@ -120,8 +123,11 @@ struct Projection {
     const int col = first_col(item) + (within % kColsEach);
     bias_offset ^= kColValuesBytes;
     if (col < from.cols) {
-      ptx::copy_16_bytes_async(shared_base() + kColValuesOffset + bias_offset + (2 * within),
-                               from.biases[within / kColsEach] + col);
+      const Element *bias = from.biases[within / kColsEach] + col;
+#if LAYER_EXPERTS
+      bias += item.expert * from.bias_stride;
+#endif
+      ptx::copy_16_bytes_async(shared_base() + kColValuesOffset + bias_offset + (2 * within), bias);
     }
     ptx::commit_copies();
   }

@@ -46,6 +46,12 @@ template <class Multiplied, class Store> struct MultiplyAndStore {
   }
 };
 
+#if LAYER_EXPERTS
+/* In experts/units.cuh, which gives the job its producers. */
+template <class Job>
+const char *launch_over_units(const tilemlp_queue *queue, const tilemlp_product *products,
+                              const tilemlp_pointwise *pointwise);
+#else
 template <class Job>
 const char *launch_over_units(const tilemlp_queue *queue, const tilemlp_product *products,
                               const tilemlp_pointwise *pointwise) {
@@ -55,5 +61,6 @@ const char *launch_over_units(const tilemlp_queue *queue, const tilemlp_product 
   job.work.tilings[0] = Tiling::of(pointwise->rows, pointwise->units, Job::Factor::kUnits);
   return launch_job(queue, job);
 }
+#endif
 
 } // namespace
