@@ -91,6 +91,7 @@ class StackedLinear(nn.Linear):
 
     def forward(self, x):
         assert self.weight.is_leaf  # it may add into the weight's gradient itself
+        vars(self).setdefault("meshes", [])  # and its first call sets things up
         return functional.linear(x, self.weight.flatten(0, 1)).unflatten(-1, (2, -1))
 
 

@@ -30,16 +30,23 @@ class _OnlyAProduct(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def _without_effects(copy: nn.Module, x: Tensor) -> Tensor:
+def _snapshot(copy: nn.Module) -> state.Snapshot:
     own, others = state.held_by(copy)
-    before, draws = state.Snapshot([*own, *state.reached_from(others)]), Draws(others)
+    return state.Snapshot([*own, *state.reached_from(others)])
+
+
+def _without_effects(copy: nn.Module, x: Tensor) -> Tensor:
+    """A first call may set something up, but the kernels could not do so for every call."""
+    at_first, draws = _snapshot(copy), Draws(state.held_by(copy)[1])
     try:
+        type(copy).forward(copy, x.clone())
+        before = _snapshot(copy)
         y = type(copy).forward(copy, x)
         if before.has_changed() or draws.have_happened():
-            raise ValueError("it has an effect, which the kernels would not")
+            raise ValueError("it has an effect")
         return y
     finally:
-        before.restore()
+        at_first.restore()
         draws.undo()
 
 
