@@ -217,7 +217,8 @@ typedef struct tilemlp_batch_options {
 
   /* If positive, nothing is exchanged and failures wait for finish. The caller vouches that this
    * is the most tokens of any rank of the tensor axis, and that all use one tile policy.
-   * A budget on a tensor axis is agreed all the same, since slices differ in width. */
+   * A budget on a tensor axis is agreed all the same, since slices differ in width, and so is
+   * the first micro-batch under `borrow` or `emit`. */
   int64_t most_tokens;
 } tilemlp_batch_options;
 

@@ -97,8 +97,8 @@ static void expect_copies_to_differ(backend which, bool meets) {
 }
 
 void copies_that_differ(void) {
-  expect_copies_to_differ(DDP, true);
-  expect_copies_to_differ(BORROWING, false);
+  expect_copies_to_differ(DDP, false);
+  expect_copies_to_differ(BORROWING, true);
   expect_copies_to_differ(TENSOR, true);
 }
 

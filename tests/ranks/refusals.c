@@ -108,7 +108,9 @@ void bad_borrowed_buffers(void) {
     for (int i = 0; i < m->tensor_count && !is_culprit(); i++) m->tensors[i] = right[i];
     expect_status(model_add(m), is_culprit() ? TILEMLP_BAD_ARGUMENT : TILEMLP_OK,
                   is_culprit() ? cause : "");
-    expect_blame(try_to_agree(m, in_tiles(TILEMLP_TILE_AUTO, 0)), TILEMLP_BAD_ARGUMENT, cause);
+    tilemlp_batch_options options = in_tiles(TILEMLP_TILE_AUTO, 0);
+    if (which == NO_GRADIENT) options.most_tokens = 8; /* which does not put the error off */
+    expect_blame(try_to_agree(m, options), TILEMLP_BAD_ARGUMENT, cause);
     if (which != WEIGHTS_OVERLAP || !is_culprit()) expect_same_weights(m);
     model_destroy(m);
   }

@@ -76,7 +76,12 @@ static tilemlp_status negotiate(tilemlp_ranks *ranks, const tilemlp_batch_option
   }
   tilemlp_present_copies(ranks);
   const bool may_differ = propose_tiles(ranks, options, demand);
-  if (options->most_tokens <= 0 || may_differ) return hold_meeting(ranks, demand);
+
+  /* A rank whose buffer was refused lacks a parameter, and the trainer's own collectives for it
+   * would wait with no timeout. */
+  const tilemlp_ranks_config *config = &ranks->transport.config;
+  const bool must_hear = !ranks->started && (config->borrow || config->emit);
+  if (options->most_tokens <= 0 || may_differ || must_hear) return hold_meeting(ranks, demand);
   demand->tokens = options->most_tokens;
   return ranks->transport.broken;
 }
