@@ -60,6 +60,11 @@ SUITES = {
     "lora_ranks": Suite("adapters of other ranks", _HEADLINE[:1], (), by_default=False),
     "lora_sizes": Suite("adapters on other sizes", _LORA_SIZES, (), by_default=False),
     "tune": Suite("ours beside the bare products", _HEADLINE, by_default=False),
+    "batches": Suite(
+        "a carry that lasts the step, and planning",
+        [*_HEADLINE[:2], (LLAMA_8B, 8192)],
+        by_default=False,
+    ),
     "cpu": Suite("fp32 beside its sgemm calls", _CPU, target="cpu"),
 }
 
