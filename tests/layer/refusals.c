@@ -56,6 +56,15 @@ static void bad_configs(void **state) {
     snprintf(words, sizeof words, "needs %" PRId64 " x %" PRId64, shape.rows, shape.cols);
     REFUSE_CONFIG(shapes[slot].cols, shape.cols + 1, words);
   }
+  if (p->layer->tie_down) {
+    const tilemlp_shape up = p->shapes[TILEMLP_UP], down = {up.cols, up.rows};
+    REFUSE_CONFIG(shapes[TILEMLP_DOWN], up, "shape of down is");
+    tilemlp_config both_names = bundle_config(0);
+    both_names.shapes[TILEMLP_DOWN] = down;
+    tilemlp_context *context = NULL;
+    assert_int_equal(bundle_create(&both_names, &context).code, TILEMLP_OK);
+    tilemlp_destroy(context);
+  }
   const tilemlp_config config = bundle_config(0);
   expect_refusal(bundle_create(&config, NULL), TILEMLP_BAD_ARGUMENT, "null");
 }
