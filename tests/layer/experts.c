@@ -41,7 +41,7 @@ static void experts_that_end_at_the_edge_of_a_tile(void **state) {
   for (int64_t shift = -1; shift <= 1; ++shift) {
     for (int64_t i = 0; i < loop_rows(&p); ++i) {
       const int64_t row = i * 5 % loop_rows(&p) + shift;
-      p.routing.indices[i] = row < 128 ? 0 : (row < 256 ? 2 : layer->experts);
+      p.routing.indices[i] = row < 256 ? 2 * (row >= 128) : layer->experts;
     }
     problem_solve(&p);
     run_on_each_path(&p, usual_scenario(&p, TILEMLP_TILE_ROWS, 128));

@@ -11,9 +11,10 @@ static int32_t draw_index(routing_kind kind, int32_t experts, int64_t choice, ui
   const int32_t stray = strays[(bits >> 4) % 4];
   const int32_t one = (int32_t)((bits >> 16) % 65536) % experts;
   const int32_t other = (int32_t)(bits >> 48) % experts;
+  const int32_t lesser = one < other ? one : other;
   switch (kind) {
   case UNEVEN_ROUTING:
-    return bits % 16 == 0 ? stray : (one < other ? one : other);
+    return bits % 16 == 0 ? stray : lesser;
   case EVEN_ROUTING:
     return (int32_t)(choice % experts);
   case ALL_TO_FIRST:
