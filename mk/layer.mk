@@ -35,7 +35,7 @@ test-nvcc:
 ifeq ($(wildcard $(CUDA_HOME)/bin/nvcc),)
 	@echo "     skipped: compiling CUDA bundles needs nvcc, which is not in $(CUDA_HOME)/bin"
 else
-	@$(programs) FLAVOR=nvcc compile SPECS="$(or $(SPECS),swiglu_bf16 clamped_bf16 tied_down_fp16 odd_fp32 clamped_fp8)"
+	@$(programs) FLAVOR=nvcc compile SPECS="$(or $(SPECS),swiglu_bf16 clamped_bf16 tied_down_fp16 odd_fp32 clamped_fp8 experts_clamped_bf16)"
 	@$(programs) FLAVOR=trainer compile SPECS="$(or $(SPECS),ungated_fp16)"
 endif
 

@@ -28,7 +28,7 @@ static void print_bytes(double bytes) {
 }
 
 static void print_adapters(void) {
-  if (!LAYER_ADAPTER && !LAYER_NF4) return;
+  if (LAYER_ADAPTER + LAYER_NF4 == 0) return;
   static const char *const names[] = {"gate", "up", "gate_up", "down"};
   const int ranks[] = {LAYER_GATE_RANK, LAYER_UP_RANK, LAYER_GATE_UP_RANK, LAYER_DOWN_RANK};
   print_label("weights");

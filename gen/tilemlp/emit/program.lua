@@ -73,7 +73,7 @@ local function layer_fields(spec, stages, masks)
   lines[#lines + 1] = program.routes and (".routes = %d,"):format(program.routes) or nil
   lines[#lines + 1] = program.keep_binds_weights and ".keep_binds_weights = true," or nil
   lines[#lines + 1] = blocks_share_work(program) and ".tiles_outer = true," or nil
-  lines[#lines + 1] = program.forward_blocks and ".forward_blocks = true,"
+  lines[#lines + 1] = program.forward_blocks and ".forward_blocks = true," or nil
   for _, param in ipairs(program.params) do
     local bits = ".weight_bits[%s] = %d,"
     lines[#lines + 1] = param.format
