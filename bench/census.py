@@ -2,7 +2,8 @@
 
 Each model is built on the meta device from its default configuration, cut down to a few layers.
 Its towers for images and sound are patched and printed, but not counted. The exit status is 1 if
-`patch` raises on any model, or if too few of the dense ones are generated, wholly or in part.
+`patch` raises on any model, or if too few of the dense ones are generated, wholly or in part, or
+if too few mixtures have all their routed experts generated.
 """
 
 import argparse
@@ -18,7 +19,7 @@ import torch
 from torch import nn
 
 LAYERS = 6  # past the dense layers with which a mixture of experts may start
-DENSE_GOAL = 0.9
+DENSE_GOAL, ROUTED_GOAL = 0.9, 0.85
 
 DENSE, LOOSE, ROUTED = "dense", "no MLP module", "routed experts"
 OUTCOMES = ("generated", "partly", "generic", "skipped", "crashed")
@@ -52,6 +53,7 @@ class Entry(NamedTuple):
     kind: str
     outcome: str
     details: list[str]
+    has_experts_generated: bool = False
 
 
 def with_decoder_alone(model_type: str) -> nn.Module:
@@ -91,8 +93,16 @@ def mlps_of(model: nn.Module) -> dict[str, str]:
     }
 
 
+def routed_among(mlps: dict[str, str]) -> set[str]:
+    return {
+        name
+        for name, kind in mlps.items()
+        if name.endswith(".experts") or (kind.endswith("Experts") and "Shared" not in kind)
+    }
+
+
 def kind_of(mlps: dict[str, str]) -> str:
-    if any(name.endswith(".experts") or kind.endswith("Experts") for name, kind in mlps.items()):
+    if routed_among(mlps):
         return ROUTED
     return DENSE if mlps else LOOSE
 
@@ -113,7 +123,8 @@ def survey(model: nn.Module) -> Entry:
     else:
         outcome = "generic" if generic else "skipped"
     lines = str(report).replace("; never ran", "").splitlines()
-    return Entry(kind, outcome, [line.strip() for line in lines[1:]])
+    details = [line.strip() for line in lines[1:]]
+    return Entry(kind, outcome, details, routed_among(mlps) <= set(report.generated))
 
 
 def print_totals(entries: dict[str, Entry], unbuilt: list[str]) -> None:
@@ -164,7 +175,14 @@ def main() -> int:
         f"\nOf {dense.total()} dense models, {dense['generated']} are wholly generated and "
         f"{dense['partly']} in part; the goal is {DENSE_GOAL:.0%}"
     )
+    mixtures = {name: entry for name, entry in entries.items() if entry.kind == ROUTED}
+    left = [name for name, entry in mixtures.items() if not entry.has_experts_generated]
+    print(
+        f"Of {len(mixtures)} mixtures of experts, {len(mixtures) - len(left)} have their routed "
+        f"experts generated; the goal is {ROUTED_GOAL:.0%}. The others: {', '.join(left) or 'none'}"
+    )
     is_enough = dense["generated"] + dense["partly"] >= DENSE_GOAL * dense.total()
+    is_enough = is_enough and len(mixtures) - len(left) >= ROUTED_GOAL * len(mixtures)
     return int(not is_enough or any(one.outcome == "crashed" for one in entries.values()))
 
 

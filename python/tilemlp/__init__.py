@@ -8,8 +8,19 @@ from tilemlp._patching.precompile import precompile
 from tilemlp._patching.report import Report
 from tilemlp._paths.generated import mlp
 from tilemlp._paths.generic import tiled
+from tilemlp._paths.routed import experts
 
 __version__ = "0.1.0"
-__all__ = ["MLP", "Report", "mlp", "patch", "precompile", "quantize_gather", "tiled", "unpatch"]
+__all__ = [
+    "MLP",
+    "Report",
+    "experts",
+    "mlp",
+    "patch",
+    "precompile",
+    "quantize_gather",
+    "tiled",
+    "unpatch",
+]
 
 _moved.register()

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import adapted
+import routed_ranks
 import scenarios
 import support
 import tensor_parallel
@@ -86,7 +87,7 @@ def cases_of(wrapper):
 def cases(family):
     """The name of each, and a function that checks it."""
     table = {str(case): partial(check, case) for name in wrappers.ALL for case in cases_of(name)}
-    table |= scenarios.ALL | tensor_parallel.ALL
+    table |= scenarios.ALL | tensor_parallel.ALL | routed_ranks.ALL
     return {name: run for name, run in table.items() if name.startswith(family)}
 
 

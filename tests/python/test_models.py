@@ -122,17 +122,6 @@ def test_compiles_as_one_graph():
 
 
 @pytest.mark.host
-def test_routed_experts_are_skipped_and_a_shared_one_is_not():
-    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-    model = build("qwen2_moe", **LLAMA_LIKE, **sizes, shared_expert_intermediate_size=UNITS)
-    model, plain, report = twins(model)
-    assert report.generated == [f"model.layers.{i}.mlp.shared_expert" for i in range(2)]
-    assert list(report.skipped) == [f"model.layers.{i}.mlp.experts" for i in range(2)]
-    assert "routed experts" in str(report)
-    assert_same(train_step(model), train_step(plain))
-
-
-@pytest.mark.host
 def test_a_real_mlp_with_multipliers():
     from transformers.models.falcon_h1.modeling_falcon_h1 import FalconH1Config, FalconH1MLP
 

@@ -11,9 +11,9 @@ from tilemlp import _sharding
 from tilemlp._gathering.fp8 import FORMATS
 from tilemlp._gathering.weight import QuantizedGatherWeight, unwrapped
 from tilemlp._patching import recognise, structure
-from tilemlp._patching.forward import installed
 from tilemlp._patching.likeness import Memo
 from tilemlp._patching.patch import require_module
+from tilemlp._patching.replacement import installed
 from tilemlp._paths import generated
 
 

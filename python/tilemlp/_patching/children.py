@@ -120,7 +120,12 @@ def obstacle(module: nn.Module, formula: Formula, training: bool = False) -> str
         dropout = module.get_submodule(name)
         if dropout.p and (training or dropout.training):
             return f"{name} is a dropout inside it"
-    hooked = _first_intercepted(_skipped(module, formula))
+    return hook_obstacle(_skipped(module, formula))
+
+
+def hook_obstacle(parts: Iterable[tuple[str, nn.Module]]) -> str | None:
+    """Why the kernels may not stand in for these parts."""
+    hooked = _first_intercepted(parts)
     if hooked is not None:
         return f"{hooked} has a hook, or a forward of its own"
     return "there is a hook on all modules" if _has_global_hooks() else None

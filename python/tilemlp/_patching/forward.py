@@ -1,121 +1,34 @@
-"""The forward that `patch` puts on a module. It chooses a path at each call."""
+"""The forward that `patch` puts on an MLP. It chooses a path at each call."""
 
-import inspect
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from tilemlp import _forking, _sharding
-from tilemlp._patching import adapted, children, liger, recognise
-from tilemlp._patching.counter import CompiledCalls
+from tilemlp import _sharding
+from tilemlp._patching import adapted, children, liger, recognise, replacement
 from tilemlp._patching.likeness import Memo
 from tilemlp._patching.premises import Premises
 from tilemlp._paths import autograd, generated, generic, parallel, state
 from tilemlp._paths.tiles import Block
 from tilemlp._paths.watch import Unrepeatable
-from tilemlp._policy import Policy
-
-# Accelerate's hook takes over `forward`, and calls what it found there as `_old_forward`.
-_SLOTS = ("_old_forward", "forward")
 
 _MOST_DECODED_SEQUENCES = 64
 
-_forwards: "weakref.WeakSet[Forward]" = weakref.WeakSet()
-_examining = _forking.Lock()  # it borrows the process's random state
 
-
-def _slot(module: nn.Module) -> str:
-    return next((slot for slot in _SLOTS if slot in vars(module)), "forward")
-
-
-def installed(module: nn.Module) -> "Forward | None":
-    found = vars(module).get(_slot(module))
-    found = getattr(found, "__self__", found)
-    return found if isinstance(found, Forward) else None
-
-
-@torch.compiler.assume_constant_result  # traced, is_exporting() is true under torch.compile too
-def _is_exporting() -> bool:
-    return torch.compiler.is_exporting() or torch._C._is_tracing()
-
-
-@torch.compiler.assume_constant_result
-def _prepare_for_compiling(device: str) -> bool:
-    """Runs while a graph is traced. It readies every forward, since others will share the graph."""
-    memo: Memo[recognise.Finding] = Memo()
-    for forward in _living():
-        forward.refresh(memo)
-        forward.find_split()
-        forward.compiled_calls.add_device(device)
-    return True
-
-
-def _living() -> list["Forward"]:
-    return [one for one in list(_forwards) if "_modules" in vars(one.module)]  # not half copied
-
-
-class Forward:
-    """An object rather than a closure, so that a copied or pickled model gets its own."""
-
-    def __init__(
-        self, module: nn.Module, policy: Policy, memo: Memo[recognise.Finding] | None = None
-    ) -> None:
-        self.module, self.policy = module, policy
-        earlier = installed(module)
-        self.rebound: Callable[..., Any] | None = earlier.rebound if earlier else None
-        self.calls = {"generated": 0, "generic": 0, "untiled": 0}
-        self.reason = ""  # why the latest call was not generated
-        self._start()
-
-        present = None if earlier else vars(module).get(_slot(module))
-        if inspect.ismethod(present) and present.__self__ is module:
-            self.rebound = present.__func__
-        self._examine(memo)
-        if present is not None and self.rebound is None:
-            self.finding = recognise.Finding(False, reason="something else replaced its forward")
-
+class Forward(replacement.Replacement):
     def _start(self) -> None:
-        self.compiled_calls = CompiledCalls()
-        self.short_calls = 0  # of one token for each sequence, which the module's forward ran
-        self._short_path: str | None = None  # under which `calls` counts those
-        self._premises: Premises | None = None
+        super()._start()
+        self._short_path: str | None = None  # under which `calls` counts the short calls
         self._split: parallel.Split | str | None = None
-        self._group = _sharding.GroupMember(self.module)
-        _forwards.add(self)
-
-    def __getstate__(self) -> dict[str, Any]:
-        calls = self.calls | {"generated": self.calls["generated"] + int(self.compiled_calls)}
-        kept = ("module", "policy", "rebound", "reason", "finding")
-        return {name: vars(self)[name] for name in kept} | {"calls": calls}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """The first call examines the module again, since its class may have changed."""
-        self.module, self.policy, self.rebound = state["module"], state["policy"], state["rebound"]
-        self.calls, self.reason, self.finding = state["calls"], state["reason"], state["finding"]
-        self._start()
 
     def _examine(self, memo: Memo[recognise.Finding] | None = None) -> None:
-        forward = self.rebound or type(self.module).forward
-        self.finding = recognise.examine(self.module, forward, memo)
-        self._premises = Premises(self.module, forward, self.finding.written)
+        self.finding = recognise.examine(self.module, self.original, memo)
+        self._premises = Premises(self.module, self.original, self.finding.written)
 
-    def _is_stale(self) -> bool:
-        return self._premises is None or not self._premises.hold(self.module)
-
-    def refresh(self, memo: Memo[recognise.Finding] | None = None) -> None:
-        with _examining.current, autograd.only_modes([]):
-            if self._is_stale():
-                self._examine(memo)
-
-    def _refresh_with_its_like(self) -> None:
-        """What changed for one layer has probably changed for all, and one examination serves."""
-        memo: Memo[recognise.Finding] = Memo()
-        for forward in _living():
-            if type(forward.module).forward is type(self.module).forward:
-                forward.refresh(memo)
+    def prepare(self, device: str) -> None:
+        super().prepare(device)
+        self.find_split()
 
     def find_split(self) -> None:
         if formula := self.finding.formula:
@@ -125,20 +38,8 @@ class Forward:
     def is_tensor_parallel(self) -> bool:
         return self._split is not None
 
-    def install(self) -> None:
-        """As a method: torch.compile tells other callables apart by identity, and so all layers."""
-        vars(self.module)[_slot(self.module)] = self.__call__
-
-    def remove(self) -> None:
-        module, slot = self.module, _slot(self.module)
-        _sharding.release_zero3(module)
-        if self.rebound is None and slot == "forward":
-            del vars(module)[slot]
-        else:
-            vars(module)[slot] = (self.rebound or type(module).forward).__get__(module)
-
     def own(self, *args: Any, **kwargs: Any) -> Any:
-        forward = liger.without_triton(self.rebound or type(self.module).forward)
+        forward = liger.without_triton(self.original)
         if self.finding.adds_residual and len(args) + len(kwargs) == 1:
             return recognise.without_residual(forward, self.module, *args, *kwargs.values())
         return forward(self.module, *args, **kwargs)
@@ -178,20 +79,18 @@ class Forward:
             return self._untiled("it was not called with just one tensor", args, kwargs)
         if x.is_meta:
             return self.own(*args, **kwargs)
-        if _is_exporting():
+        if replacement.is_exporting():
             self._refuse_if_fp8("it is being exported or traced")
             return self.own(*args, **kwargs)  # such a graph must stand without tilemlp
         if torch.compiler.is_compiling():
-            _prepare_for_compiling(str(x.device))
-            is_fresh = self._premises is not None and self._premises.hold_when_compiled(self.module)
-            y = self._try_generated(x)[0] if is_fresh else None
+            replacement.prepare_for_compiling(str(x.device))
+            y = self._try_generated(x)[0] if self._is_fresh_when_compiled() else None
             return self._choose(x) if y is None else y
         return self._choose(x)
 
     def _adds_residual(self) -> bool:
         if torch.compiler.is_compiling():
-            is_fresh = self._premises is not None and self._premises.hold_when_compiled(self.module)
-            return is_fresh and self.finding.adds_residual
+            return self._is_fresh_when_compiled() and self.finding.adds_residual
         if self._is_stale():
             self._refresh_with_its_like()
         return self.finding.adds_residual
@@ -213,14 +112,6 @@ class Forward:
         self.calls[self._short_path] += 1
         self.short_calls += 1
         return True
-
-    def _refuse_if_fp8(self, reason: str) -> None:
-        """Only the generated path has FP8, and no other may quietly take its place."""
-        if self.policy.fp8:
-            raise RuntimeError(
-                f"tilemlp: this {type(self.module).__name__} cannot compute in FP8: {reason}. "
-                'To run it in its own type, unpatch it, or patch it again without compute="fp8".'
-            )
 
     def _try_generated(self, x: Tensor) -> tuple[Tensor | None, str]:
         """The result, or why there is none."""
@@ -279,15 +170,5 @@ class Forward:
         return self._counted("generic", y)
 
     def _counted(self, path: str, y: Tensor) -> Tensor:
-        self.calls[path] += 1
         self._short_path = path
-        self._group.gather_before_backward(y)
-        return y
-
-    @torch.compiler.disable
-    def _untiled(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._refuse_if_fp8(reason)
-        generic.warn_untiled(reason)
-        self.calls["untiled"] += 1
-        self.reason = reason
-        return self.own(*args, **kwargs)
+        return super()._counted(path, y)

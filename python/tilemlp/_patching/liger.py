@@ -26,6 +26,16 @@ def _gelu_mul(gate: Tensor, up: Tensor) -> Tensor:
     return functional.gelu(gate, approximate="tanh") * up
 
 
+def _routed(x: Tensor, gate_up: Tensor, down: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    y = torch.zeros_like(x)
+    for expert, pair in enumerate(zip(gate_up.unbind(), down.unbind(), strict=True)):
+        tokens, places = torch.where(index == expert)
+        rows = _silu_mul(*functional.linear(x[tokens], pair[0]).chunk(2, -1))
+        rows = functional.linear(rows, pair[1]) * weights[tokens, places, None]
+        y = y.index_add(0, tokens, rows.to(y.dtype))
+    return y
+
+
 def _whole(fn: Any, mlp_module: nn.Module, x: Tensor, **tiling: Any) -> Tensor:
     return without_triton(fn.__func__)(fn.__self__, mlp_module, x)
 
@@ -33,6 +43,7 @@ def _whole(fn: Any, mlp_module: nn.Module, x: Tensor, **tiling: Any) -> Tensor:
 _IN_PYTORCH = {
     "LigerSiLUMulFunction": types.SimpleNamespace(apply=_silu_mul),
     "LigerGELUMulFunction": types.SimpleNamespace(apply=_gelu_mul),
+    "LigerFusedMoEFunction": types.SimpleNamespace(apply=_routed),
     "apply_tiled_mlp": _whole,
 }
 

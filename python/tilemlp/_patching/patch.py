@@ -4,14 +4,15 @@ import warnings
 
 from torch import Tensor, nn
 
-from tilemlp import _sharding
 from tilemlp._patching import adapted, children, liger, nf4
-from tilemlp._patching.forward import Forward, installed
+from tilemlp._patching.experts.examine import RoutedFormula
+from tilemlp._patching.formula import Formula
+from tilemlp._patching.forward import Forward
+from tilemlp._patching.replacement import Replacement, installed
 from tilemlp._patching.report import Report
 from tilemlp._patching.search import Search
 from tilemlp._patching.structure import linear_sizes
 from tilemlp._paths import generated
-from tilemlp._paths.layer import DTYPES
 from tilemlp._policy import Size, read_policy
 
 
@@ -21,30 +22,32 @@ def _why_not_generated(forward: Forward) -> str | None:
         return forward.why_not_tiled([]) or problem
     parts = [part for part in forward.module.modules() if not nf4.is_4bit(part)]
     params: list[Tensor] = [param for part in parts for param in part.parameters(recurse=False)]
-    for param in params:
-        if param.dtype not in DTYPES:
-            return f"there are no kernels for {param.dtype}"
-        marks = ("_is_flat_param", "fsdp_pre_all_gather")  # FSDP1's, and `quantize_gather`'s
-        is_shard = _sharding.is_distributed(param) or any(hasattr(param, mark) for mark in marks)
-        if not is_shard and not generated.is_plain(param):
-            return f"a weight is a {type(param).__name__}"
+    if problem := generated.stored_obstacle(params):
+        return problem
     if forward.policy.fp8 and (formula := forward.finding.formula):
         down = children.layers(forward.module, formula)[-1]
         return generated.fp8_size_obstacle(linear_sizes(down) or ())
     return None
 
 
-def _enter(report: Report, name: str, forward: Forward) -> None:
-    problem, formula = _why_not_generated(forward), forward.finding.formula
+def _describe(forward: Replacement, formula: Formula) -> str:
+    gating = {"ungated": "ungated", "separate": "gated"}.get(formula.layout)
+    words = [formula.title, gating or f"gated ({formula.layout})"]
+    if isinstance(formula, RoutedFormula):
+        return ", ".join([f"{formula.count} routed experts", *words])
+    words += adapted.describe(children.layers(forward.module, formula))
+    return ", ".join(words + ["FP8"] * forward.policy.fp8)
+
+
+def _enter(report: Report, name: str, forward: Replacement) -> None:
+    """Experts have no generic path, so the search takes only those that are generated."""
+    problem = _why_not_generated(forward) if isinstance(forward, Forward) else None
     (report.generic if problem else report.generated).append(name)
     report._forwards[name] = forward
     if problem:
         report._notes[name] = problem
-    elif formula:
-        gating = {"ungated": "ungated", "separate": "gated"}.get(formula.layout)
-        words = [formula.title, gating or f"gated ({formula.layout})"]
-        words += adapted.describe(children.layers(forward.module, formula))
-        report._notes[name] = ", ".join(words + ["FP8"] * forward.policy.fp8)
+    elif formula := forward.finding.formula:
+        report._notes[name] = _describe(forward, formula)
 
 
 def _require_generated(report: Report) -> None:

@@ -147,12 +147,16 @@ class _Search:
             return []
         if path:
             self._follow(type(owner).forward)
-        return sorted((self.names - _OF_EVERY_MODULE) | owner._modules.keys())
+        computed = set(getattr(owner, "parametrizations", ()))  # tensors, which reading would make
+        return sorted((self.names - _OF_EVERY_MODULE - computed) | owner._modules.keys())
 
 
 def _at(start: Any, path: Path) -> Any:
     for name in path:
-        start = getattr(start, name, None)
+        if name == "__func__" and isinstance(start, MethodType):
+            start = start.__func__  # torch.compile would give getattr's default
+        else:
+            start = getattr(start, name, None)
     return start
 
 
@@ -163,6 +167,15 @@ def _is_equal(present: Any, expected: Any) -> bool:
         return False
 
 
+def _without(values: dict[Path, Any], ignored: Collection[Path]) -> dict[Path, Any]:
+    """Neither those paths, nor what lies beneath one that is a single name."""
+    return {
+        path: value
+        for path, value in values.items()
+        if path not in ignored and path[:1] not in ignored
+    }
+
+
 class Premises:
     def __init__(
         self, module: nn.Module, forward: Callable[..., Any], ignored: Collection[Path] = ()
@@ -171,7 +184,7 @@ class Premises:
         self._found = {
             root: kept
             for root, values in search.found.items()
-            if (kept := {path: value for path, value in values.items() if path not in ignored})
+            if (kept := _without(values, ignored))
         }
         self._absent = tuple(search.absent)
         self._readings = []

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from tilemlp._patching.forward import Forward, installed
+from tilemlp._patching.replacement import Replacement, installed
 
 _PATHS = ("untiled", "generic", "generated")  # from worst to best
 _NOTHING_FOUND = "no module holds the two or three linear layers of an MLP"
@@ -20,7 +20,7 @@ class Report:
         self.generated: list[str] = []
         self.generic: list[str] = []
         self.skipped: dict[str, str] = {}
-        self._forwards: dict[str, Forward] = {}
+        self._forwards: dict[str, Replacement] = {}
         self._notes: dict[str, str] = {}
 
     @property

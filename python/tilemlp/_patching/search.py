@@ -7,8 +7,11 @@ from torch import nn
 from torch.jit import ScriptModule
 
 from tilemlp._patching import recognise, structure
-from tilemlp._patching.forward import Forward, installed
+from tilemlp._patching.experts import stack
+from tilemlp._patching.experts.forward import ExpertsForward
+from tilemlp._patching.forward import Forward
 from tilemlp._patching.likeness import Memo
+from tilemlp._patching.replacement import Replacement, installed
 from tilemlp._policy import Policy
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)  # which have no forward
@@ -18,7 +21,7 @@ _MIXER = re.compile(r"(attention|attn|mamba|mixer)(\.|$)", re.IGNORECASE)
 def _is_routed(name: str, module: nn.Module) -> bool:
     last = name.rpartition(".")[2]
     named = last.endswith("experts") or type(module).__name__.endswith("Experts")
-    return named and "shared" not in last
+    return (named and "shared" not in last) or stack.is_held_by(module)
 
 
 def _mixes_tokens(name: str, module: nn.Module) -> bool:
@@ -34,7 +37,7 @@ class Search:
     """Nothing is installed yet: `forwards` holds what would be, and `skipped` the reasons."""
 
     def __init__(self, model: nn.Module, policy: Policy) -> None:
-        self.forwards: dict[str, Forward] = {}
+        self.forwards: dict[str, Replacement] = {}
         self.skipped: dict[str, str] = {}
         self._policy = policy
         self._memo: Memo[recognise.Finding] = Memo()
@@ -51,7 +54,7 @@ class Search:
     def _place(self, name: str, module: nn.Module) -> bool:
         """An MLP's linear layers may lie deeper than its children, but only if no MLP does."""
         if _is_routed(name, module):
-            return self._skip(name, "routed experts are not supported")
+            return self._place_experts(name, module)
         if isinstance(module, ScriptModule):
             has_layers = len(structure.all_linears(module)) > 1
             return has_layers and self._skip(name, "it is compiled by TorchScript")
@@ -63,7 +66,7 @@ class Search:
         found = [
             self._visit(_join(name, child_name), child)
             for child_name, child in module.named_children()
-            if structure.linear_sizes(child) is None
+            if structure.linear_sizes(child) is None or _is_routed(child_name, child)
         ]
         is_named = structure.is_named_like_an_mlp(module)
         if not any(found) and not shapes and structure.nested(module):
@@ -84,12 +87,24 @@ class Search:
             return self._skip(name, forward.finding.reason if forward else recognise.NOT_AN_MLP)
         return self._skip_loose_mlp(name, module)
 
+    def _place_experts(self, name: str, module: nn.Module) -> bool:
+        # PEFT wraps the module once for each weight that it adapts.
+        while (inner := module._modules.get("base_layer")) is not None:
+            name, module = _join(name, "base_layer"), inner
+        forward = ExpertsForward(module, self._policy, self._memo)
+        problem = forward.why_never_generated()
+        if problem is None:
+            return self._take(name, forward)
+        if earlier := installed(module):
+            earlier.remove()
+        return self._skip(name, problem)
+
     def _examine(self, module: nn.Module) -> Forward | None:
         if isinstance(module, _CONTAINERS):
             return None
         return Forward(module, self._policy, self._memo)
 
-    def _take(self, name: str, forward: Forward) -> bool:
+    def _take(self, name: str, forward: Replacement) -> bool:
         self.forwards[name] = forward
         return True
 

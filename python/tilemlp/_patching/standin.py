@@ -6,7 +6,7 @@ is cheap, and it works when the weights are on the meta device, sharded, quantis
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from copy import deepcopy
 from typing import Any
 
@@ -18,7 +18,7 @@ from tilemlp._patching.structure import is_stacked, linear_sizes
 from tilemlp._tracing.probes import noise
 
 _MAX_OTHER_ELEMENTS = 1 << 22
-_FSDP_PACKAGE = "torch.distributed.fsdp"
+_MIXED_IN = ("torch.distributed.fsdp", "torch.nn.utils.parametrize")
 _READS = "_tilemlp_reads"
 
 # Hooks and the like, and whatever would call the original.
@@ -65,8 +65,8 @@ def is_dropout(module: nn.Module) -> bool:
 
 
 def kind_of(module: nn.Module) -> type[nn.Module]:
-    """Its class, without the one that FSDP2 mixes in."""
-    return next(k for k in type(module).__mro__ if not k.__module__.startswith(_FSDP_PACKAGE))
+    """Its class, without those that FSDP2 and parametrizations mix in."""
+    return next(k for k in type(module).__mro__ if not k.__module__.startswith(_MIXED_IN))
 
 
 def attributes(module: nn.Module) -> dict[str, Any]:
@@ -113,7 +113,12 @@ def _scripted_copy(module: nn.Module) -> nn.Module:
 
 
 class StandIn:
-    def __init__(self, module: nn.Module, forward: Callable[..., Tensor]) -> None:
+    """It lacks the attributes and children that `left_out` names, for its user to supply."""
+
+    def __init__(
+        self, module: nn.Module, forward: Callable[..., Tensor], left_out: Collection[str] = ()
+    ) -> None:
+        self._left_out = left_out
         self._tensors: list[tuple[str, str, bool]] = []  # part, name, and whether it is trained
         self.reads: dict[str, set[str]] = {}  # for each part, the attributes that forward has read
         self.root = self._copy(module, "")
@@ -125,13 +130,13 @@ class StandIn:
         copy = shell(module, kind if is_torchs else _noting_reads(kind))
         self.reads[path] = set(attributes(module)) if is_torchs else vars(copy)[_READS]
         for name, value in attributes(module).items():
-            if isinstance(value, Tensor):
+            if isinstance(value, Tensor) and prefix + name not in self._left_out:
                 self._tensors.append(
                     (path, name, name in module._parameters or value.requires_grad)
                 )
                 vars(copy)[name] = _like(value)
         for name, child in module._modules.items():
-            if child is None:
+            if child is None or prefix + name in self._left_out:
                 copy._modules[name] = None
             elif sizes := linear_sizes(child):
                 copy._modules[name] = Linear(*sizes, is_stacked(child))

@@ -1,6 +1,6 @@
 """The generated path: a bundle under autograd, and under torch.compile."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -108,6 +108,18 @@ def obstacle(inputs: Sequence[Tensor], policy: Policy, form: Form | None = None)
     return _fp8_obstacle(x, autocast or x.dtype, sizes)
 
 
+def stored_obstacle(params: Iterable[Tensor]) -> str | None:
+    """As far as can be told before a call, when shards are not gathered."""
+    for param in params:
+        if param.dtype not in DTYPES:
+            return f"there are no kernels for {param.dtype}"
+        marks = ("_is_flat_param", "fsdp_pre_all_gather")  # FSDP1's, and `quantize_gather`'s
+        is_shard = _sharding.is_distributed(param) or any(hasattr(param, mark) for mark in marks)
+        if not is_shard and not is_plain(param):
+            return f"a weight is a {type(param).__name__}"
+    return None
+
+
 def with_biases(
     weights: Sequence[Tensor], biases: Sequence[Tensor | None], weight_order: str
 ) -> list[Tensor]:
@@ -128,11 +140,10 @@ def run(
     weight_order: str,
     policy: Policy,
     compiled_calls: Tensor | None = None,
-    routed: bool = False,
 ) -> Tensor:
-    """`inputs` is x, the weights from first to last, their biases if any, and any routing."""
+    """`inputs` is x, the weights from first to last, and their biases if any."""
     dtype = autograd.autocast_type(inputs[0].device) or inputs[0].dtype
-    form = Form(activation, layout, weight_order, dtype, policy.fp8, routed)
+    form = Form(activation, layout, weight_order, dtype, policy.fp8)
     return run_form(inputs, form, policy, compiled_calls, NONE)
 
 

@@ -1,0 +1,1 @@
+"""Modules that hold routed experts as stacks of weights, in the way of transformers."""
