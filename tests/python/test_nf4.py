@@ -1,5 +1,8 @@
 """bitsandbytes' 4-bit layers on the generated path, alone and under PEFT's adapters."""
 
+import re
+import runpy
+import sys
 from functools import partial
 
 import pytest
@@ -129,3 +132,20 @@ def test_a_model_as_transformers_loads_it(tmp_path):
     model, plain = (lora(peft.prepare_model_for_kbit_training(one)) for one in (model, plain))
     assert_same(train_step(model.train()), train_step(plain.train()))
     assert paths_taken(report) == {"generated"}
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("flags", [[], ["--nf4"]], ids=["lora", "qlora"])
+def test_the_example_trains_adapters(flags, tmp_path, monkeypatch, capsys):
+    from test_package import ROOT, save_tiny_model
+
+    save_tiny_model(tmp_path)
+    options = [f"--model={tmp_path}", "--lora=4", "--steps=8", "--learning-rate=3e-2", *flags]
+    monkeypatch.setattr(sys, "argv", ["finetune.py", *options, f"--output={tmp_path / 'out'}"])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    runpy.run_path(str(ROOT / "examples/finetune.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert f"LoRA of rank 4{', NF4' * len(flags)}; calls: 8 generated" in printed
+    first, last = map(float, re.search(r"loss: (\S+) -> (\S+)", printed).groups())
+    assert last < 0.8 * first
+    assert (tmp_path / "out/adapter_model.safetensors").exists()
