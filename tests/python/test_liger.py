@@ -79,8 +79,8 @@ def test_ligers_tiled_mlp_is_taken_over(liger):
 def test_the_next_step_warns_once_if_liger_comes_later(liger, monkeypatch, family, setting):
     from liger_kernel import ops
 
-    monkeypatch.setattr(ops.LigerSiLUMulFunction, "apply", torch.mul)
-    monkeypatch.setattr(ops.LigerGELUMulFunction, "apply", torch.mul)
+    for kernel in (ops.LigerSiLUMulFunction, ops.LigerGELUMulFunction):
+        monkeypatch.setattr(kernel, "apply", lambda gate, up, *_: gate * up)
     base = build(family)
     report = tilemlp.patch(base)
     model = lora(base)  # which calls the head's forward without its hooks

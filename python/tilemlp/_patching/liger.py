@@ -54,7 +54,11 @@ def _is_ligers(function: object) -> bool:
 
 @functools.cache
 def _with_pytorch(forward: types.FunctionType) -> Callable[..., Any]:
-    names = forward.__globals__ | _IN_PYTORCH
+    """Its helpers in the same file are replaced likewise."""
+    home = forward.__globals__
+    named: list[Any] = [home.get(name) for name in forward.__code__.co_names]
+    helpers = [one for one in named if getattr(one, "__globals__", None) is home]
+    names = home | {one.__name__: _with_pytorch(one) for one in helpers} | _IN_PYTORCH
     return types.FunctionType(
         forward.__code__, names, None, forward.__defaults__, forward.__closure__
     )
