@@ -1,5 +1,6 @@
 """What `patch` recognised may change afterwards, or have been recognised by an earlier release."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -35,13 +36,21 @@ class Configurable(Gated):
         self.act = Swish()
         self.config = types.SimpleNamespace(factor=1.0)
         self.factors, self._factor = {"out": [1.0]}, 1.0
+        self.steps = [types.SimpleNamespace(factor=1.0)]
+        self.scaled = functools.partial(torch.mul, other=1.0)
 
     def units(self, x):
         return self.act(self.gate(x)) * self.up(x)
 
     def forward(self, x):
         factor = FACTOR * self.factor * self._factor * self.config.factor * self.factors["out"][0]
-        return shaped(self.down(self.units(x))) * (factor * getattr(self, "late", 1.0))
+        factor *= self.steps[0].factor * getattr(self, "late", 1.0)
+        return self.scaled(shaped(self.down(self.units(x)))) * factor
+
+
+class Derived(Configurable):
+    def forward(self, x):
+        return super().forward(x)
 
 
 class Other(Configurable):
@@ -69,6 +78,8 @@ ON_EACH = {
     "class": lambda m: setattr(m, "__class__", Other),
     "config": lambda m: setattr(m.config, "factor", 2.0),
     "nested list": lambda m: m.factors["out"].insert(0, 2.0),
+    "object in a list": lambda m: setattr(m.steps[0], "factor", 2.0),
+    "partial": lambda m: m.scaled.keywords.update(other=2.0),
     "private attribute": lambda m: setattr(m, "_factor", 2.0),
     "new attribute": lambda m: setattr(m, "late", 2.0),
     "own method": lambda m: setattr(m, "units", types.MethodType(doubled(type(m).units), m)),
@@ -94,6 +105,16 @@ def test_a_change_after_patch_is_followed(monkeypatch, change):
     assert support.error(after["y"], before["y"]) > 0.5
     if change in COSTLY:
         assert getattr(model.forward.__self__.finding.formula, "activation", None) != "silu"
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("change", ["forward", "class attribute"])
+def test_a_change_behind_super_is_followed(monkeypatch, change, compiled):
+    model, plain, _ = twins(Derived())
+    forward, x = torch.compile(model, backend="eager") if compiled else model, tokens(9)
+    step(model, x, forward)
+    monkeypatch.setattr(*EVERYWHERE[change])
+    assert_same(step(model, x, forward), step(plain, x))
 
 
 def test_a_forward_that_counts_its_calls_is_not_examined_for_each():

@@ -5,7 +5,6 @@ import warnings
 
 import pytest
 import tilemlp
-import torch
 from support import assert_same, paths_taken, step, tokens, twins
 from test_models import build, lora, train_step
 

@@ -135,6 +135,16 @@ def test_a_subclass_of_linear_that_computes_something_else_is_called(name):
     assert_follows(with_up(NOT_A_PRODUCT[name]), "generic")
 
 
+def test_a_subclass_of_linear_with_a_call_of_its_own_is_called():
+    class Doubling(nn.Linear):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    block = Gated()
+    block.up = Doubling(HIDDEN, UNITS, bias=False)
+    assert_follows(block, "generic")
+
+
 class Optional(nn.Linear):
     def __init__(self):
         super().__init__(HIDDEN, UNITS, bias=False)

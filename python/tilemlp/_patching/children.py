@@ -18,6 +18,8 @@ _LINEAR_FORWARD = nn.Linear.forward  # which a library may replace later
 def weight_order(layer: nn.Module) -> str | None:
     """How a layer that is nothing but a product and a bias stores its weight."""
     kind = type(layer)
+    if kind.__call__ is not nn.Module.__call__:
+        return None
     if kind.forward is _LINEAR_FORWARD or nf4.is_4bit(layer):
         return "out_in"
     is_conv1d = kind.__name__ == "Conv1D" and kind.__module__ == "transformers.pytorch_utils"

@@ -121,15 +121,34 @@ class _Search:
             self._visit(root, (*path, "__func__"), value.__func__, above)
         elif isinstance(value, (*_SCALARS, *_FUNCTIONS, functools.partial)):
             self._note(root, path, value)
-            function = value.func if isinstance(value, functools.partial) else value
+            function = value
+            if isinstance(value, functools.partial):
+                function = value.func
+                self._visit(root, (*path, "keywords"), value.keywords, above)
             if isinstance(function, FunctionType) and not _is_library(function):
                 self._follow(function)
         elif isinstance(value, dict | list | set | tuple):
             if len(value) <= _MOST_ITEMS:
                 self._note(root, path, _copied(value))
+                if root is None:
+                    self._visit_items(value, (*above, id(value)))
         elif not (path and isinstance(value, nn.Module) and linear_sizes(value)):
             for name in self._attributes(root, path, value):
                 self._visit_attribute(root, path, value, name, (*above, id(value)))
+
+    def _visit_items(self, container: Any, above: tuple[int, ...]) -> None:
+        """No path of attributes leads to an item, so each is a root of its own."""
+        for item in container.values() if isinstance(container, dict) else container:
+            if not isinstance(item, _SCALARS):
+                self._visit(_Globals({"item": item}), ("item",), item, above)
+
+    def _visit_bases(self, kind: type) -> None:
+        """The methods that `super()` may find."""
+        for base in kind.__mro__[1:]:
+            for name in sorted(self.names & vars(base).keys()):
+                method = vars(base)[name]
+                if isinstance(method, FunctionType) and not _is_library(method):
+                    self._visit(base, (name,), method, ())
 
     def _attributes(self, root: Any, path: Path, owner: Any) -> list[str]:
         if isinstance(owner, ModuleType):  # whose other attributes may be imported when read
@@ -147,6 +166,8 @@ class _Search:
             return []
         if path:
             self._follow(type(owner).forward)
+        if "super" in self.names:
+            self._visit_bases(type(owner))
         computed = set(getattr(owner, "parametrizations", ()))  # tensors, which reading would make
         return sorted((self.names - _OF_EVERY_MODULE - computed) | owner._modules.keys())
 
@@ -196,7 +217,7 @@ class Premises:
             (root, path, len(value.names) if isinstance(value, _Children) else value)
             for root, values in self._found.items()
             for path, value in values.items()
-            if root is None or isinstance(root, ModuleType)
+            if root is None or isinstance(root, ModuleType | type)
             if isinstance(value, (*_SCALARS, *_FUNCTIONS, _Children))
         )
 
