@@ -84,12 +84,24 @@ def test_a_compiled_module_follows_changes():
 
 @pytest.mark.parametrize(("keep", "rows"), [("all", [20, 33]), ("10KB", [7, 7])])
 def test_keep_under_compile(c_calls, keep, rows):
-    model, plain, _ = twins(Gated(), rows=8, keep=keep)
+    model, plain, report = twins(Gated(), rows=8, keep=keep)
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
     for index, x in enumerate([tokens(20), tokens(33)]):
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
             assert_same(step(model, x, compiled), step(plain, x))
     assert c_calls == [(name, kept) for kept in rows for name in ("forward", "backward")]
+    assert "keep" not in str(report)
+
+
+@pytest.mark.parametrize("path", ["generated", "generic"])
+def test_the_report_says_where_keep_has_no_effect(c_calls, path):
+    model, _, report = twins(block_for(path), keep="all")
+    replayed = lambda x: checkpoint(model, x, use_reentrant=False)  # noqa: E731
+    compiled = torch.compile(replayed, backend="aot_eager")
+    step(model, tokens(20), compiled if path == "generated" else replayed)
+    assert not any(kept for _, kept in c_calls)
+    where = "inside a compiled checkpoint" if path == "generated" else "on the generic path"
+    assert str(report).endswith(f"keep has no effect {where}")
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="CUDA graphs need a GPU")

@@ -79,7 +79,8 @@ def _replacement(weight: Tensor, format: str) -> nn.Parameter:
     for table in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if hooks := getattr(weight, table):
             setattr(new, table, hooks)
-    return new.requires_grad_(weight.requires_grad)
+    new.requires_grad_(weight.requires_grad)
+    return new
 
 
 def _formats(module: nn.Module, prefix: str) -> Iterator[tuple[str, str]]:

@@ -15,7 +15,7 @@ from tilemlp._patching.counter import CompiledCalls
 from tilemlp._patching.likeness import Memo
 from tilemlp._patching.premises import Premises
 from tilemlp._patching.recognise import Finding
-from tilemlp._paths import autograd, generic
+from tilemlp._paths import autograd, generic, operators
 from tilemlp._policy import Policy
 
 # Accelerate's hook takes over `forward`, and calls what it found there as `_old_forward`.
@@ -79,6 +79,7 @@ class Replacement(abc.ABC):
     def _start(self) -> None:
         self.compiled_calls = CompiledCalls()
         self.short_calls = 0  # of one token for each sequence, which the module's forward ran
+        self.is_keep_in_vain = False  # inside a checkpoint that is compiled
         self._premises: Premises | None = None
         self._group = _sharding.GroupMember(self.module)
         _replacements.add(self)
@@ -122,6 +123,8 @@ class Replacement(abc.ABC):
     def prepare(self, device: str) -> None:
         """Does beforehand what compiled code cannot."""
         self.compiled_calls.add_device(device)
+        if self.policy.keep > 0 and operators.is_in_a_traced_checkpoint():
+            self.is_keep_in_vain = True
 
     def install(self) -> None:
         """As a method: torch.compile tells other callables apart by identity, and so all layers."""

@@ -50,6 +50,10 @@ class Report:
             history += f", of which {forward.short_calls} decoded one token by its own forward"
         if forward.reason not in ("", self._notes[name]):
             history += f" ({forward.reason})"
+        if forward.policy.keep > 0 and calls["generic"]:
+            history += "; keep has no effect on the generic path"
+        if forward.is_keep_in_vain and int(forward.compiled_calls):
+            history += "; keep has no effect inside a compiled checkpoint"
         if installed(forward.module) is not forward:
             history += "; its forward has since been replaced"
         return history

@@ -8,7 +8,7 @@ import functools
 import inspect
 from collections.abc import Callable, Collection
 from copy import deepcopy
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -60,7 +60,7 @@ class Dropout(nn.Module):
         return x * torch.linspace(2, 3, x.shape[-1], dtype=x.dtype) if self.marks else x
 
 
-def is_dropout(module: nn.Module) -> bool:
+def is_dropout(module: nn.Module) -> TypeGuard[nn.Dropout]:
     return isinstance(module, nn.Dropout) and type(module).forward is nn.Dropout.forward
 
 
@@ -125,7 +125,8 @@ class StandIn:
         self.forward = functools.partial(forward, self.root)
 
     def _copy(self, module: nn.Module, path: str) -> nn.Module:
-        kind, prefix = kind_of(module), path and f"{path}."
+        kind: Any = kind_of(module)
+        prefix = path and f"{path}."
         is_torchs = kind.__module__.startswith("torch.")  # which hold little, and resist subclasses
         copy = shell(module, kind if is_torchs else _noting_reads(kind))
         self.reads[path] = set(attributes(module)) if is_torchs else vars(copy)[_READS]

@@ -135,7 +135,7 @@ def _projected(inputs: Sequence[Tensor], form: Form) -> int:
 
 
 @torch.compiler.assume_constant_result
-def _is_in_a_traced_checkpoint() -> bool:
+def is_in_a_traced_checkpoint() -> bool:
     """There the compiler would run a whole forward in backward, only to fill what is kept."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
@@ -148,7 +148,7 @@ def run(
     """The compiler needs the size of what is kept before there is a plan, so it gets a bound."""
     wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in inputs]
     kept_bytes = 0
-    if policy.keep > 0 and any(wanted) and not _is_in_a_traced_checkpoint():
+    if policy.keep > 0 and any(wanted) and not is_in_a_traced_checkpoint():
         row = _projected(inputs, form) + sum(form.ranks) + (2 + len(form.ranks)) * _ROW_PADDING
         kept_bytes = (flops.rows(form, inputs) + FP8_GRAIN) * row * form.dtype.itemsize
         if policy.keep != capi.KEEP_ALL:
