@@ -81,6 +81,9 @@ template <int kPatches> struct Held {
     const uint4 first = fragments[0];
 #pragma unroll
     for (int i = 1; i < kPatches; i++) fragments[i - 1] = fragments[i];
+#if LAYER_ADAPTER
+    fragments[kPatches - 1] = {}; /* or the compiler keeps copies of it, and spills */
+#endif
     return first;
   }
 };

@@ -194,18 +194,42 @@ DEVICE void produce_rectangle(SweepRing &ring, const Sweep &sweep, const Rectang
 
 /* ---- Consumer ---- */
 
-/* A gradient's sums for each column of squares, as a queue, since registers cannot be indexed. */
+namespace ptx {
+
+/* Predicated by hand, or the compiler would make an index of the condition. */
+DEVICE void add_if(bool adds, float &to, float more) {
+  asm("{\n"
+      ".reg .pred adds;\n"
+      "setp.ne.u32 adds, %2, 0;\n"
+      "@adds add.f32 %0, %0, %1;\n"
+      "}"
+      : "+f"(to)
+      : "f"(more), "r"(uint32_t{adds}));
+}
+
+} // namespace ptx
+
+/* A gradient's sums for each column of squares. Registers cannot be indexed at run time, so these
+ * go through all columns, and skip all but one. */
 struct ColumnTotals {
   ThinSums totals[kMostAcross] = {};
 
-  /* Adds to the first, which then goes to the back. */
-  DEVICE void rotate(const ThinSums &more) {
+  DEVICE void add(int column, const ThinSums &more) {
+#pragma unroll
+    for (int each = 0; each < kMostAcross; each++) {
+#pragma unroll
+      for (int i = 0; i < kRankSlice / 2; i++)
+        ptx::add_if(each == column, totals[each][i], more[i]);
+    }
+  }
+
+  DEVICE void read(int column, ThinSums &sums) const {
 #pragma unroll
     for (int i = 0; i < kRankSlice / 2; i++) {
-      const float first = totals[0][i] + more[i];
+      sums[i] = 0;
 #pragma unroll
-      for (int next = 1; next < kMostAcross; next++) totals[next - 1][i] = totals[next][i];
-      totals[kMostAcross - 1][i] = first;
+      for (int each = 0; each < kMostAcross; each++)
+        ptx::add_if(each == column, sums[i], totals[each][i]);
     }
   }
 };
@@ -249,39 +273,33 @@ DEVICE void consume_rectangle(SweepRing &ring, const Sweep &sweep, const Rectang
 #pragma unroll 1
   for (int row = mine.top; row < mine.bottom; row += kSquare) {
     Editor editor(sweep, row);
-    ThinSums low;
-    ThinSums grad;
-    const auto finish_previous = [&] {
-      ptx::wgmma_wait<0>();
-      ptx::remote_arrive_if(threadIdx.x % 32 == 0, SweepRing{ring.count - 1}.empty());
-      if constexpr (kGrad) {
-        pin_all(grad);
-        columns.rotate(grad);
-      }
-    };
+    editor.edit(ring, mine.left);
+    ThinSums low = {};
 #pragma unroll 1
-    for (int col = mine.left; col < mine.right; col += kSquare, ring.count++) {
-      editor.edit(ring, col);
-      if (col > mine.left) finish_previous();
-      ptx::barrier_wait(ring.full(), ring.parity());
+    for (int col = mine.left; col < mine.right; col += kSquare) {
+      const SweepRing stage{ring.count++};
+      ThinSums grad;
+      ptx::barrier_wait(stage.full(), stage.parity());
       ptx::wgmma_fence();
 #pragma unroll
       for (int i = 0; i < 2; i++) {
         if constexpr (kLow) {
-          multiply_boxes<kParts, true, true>(low, box_of(ring.square(), half, i), ring.factor(i),
-                                             i > 0 || col > mine.left);
+          multiply_boxes<kParts, true, true>(low, box_of(stage.square(), half, i), stage.factor(i),
+                                             true);
         }
         if constexpr (kGrad) {
-          multiply_boxes<kParts, false, false>(grad, box_of(ring.square(), i, half), ring.thin(i),
+          multiply_boxes<kParts, false, false>(grad, box_of(stage.square(), i, half), stage.thin(i),
                                                i > 0);
         }
       }
       ptx::wgmma_commit();
-    }
-    finish_previous();
-    if constexpr (kGrad) {
-#pragma unroll 1
-      for (int i = (mine.right - mine.left) / kSquare; i < kMostAcross; i++) columns.rotate({});
+      if (col + kSquare < mine.right) editor.edit(ring, col + kSquare);
+      ptx::wgmma_wait<0>();
+      ptx::remote_arrive_if(threadIdx.x % 32 == 0, stage.empty());
+      if constexpr (kGrad) {
+        pin_all(grad);
+        columns.add((col - mine.left) / kSquare, grad);
+      }
     }
     if constexpr (kLow) {
       pin_all(low);
@@ -290,8 +308,9 @@ DEVICE void consume_rectangle(SweepRing &ring, const Sweep &sweep, const Rectang
   }
 #pragma unroll 1
   for (int col = mine.left; kGrad && col < mine.right; col += kSquare) {
-    sweep.grad.store(mine.band, col, mine.first_rank, columns.totals[0]);
-    columns.rotate({});
+    ThinSums grad;
+    columns.read((col - mine.left) / kSquare, grad);
+    sweep.grad.store(mine.band, col, mine.first_rank, grad);
   }
 }
 

@@ -128,20 +128,20 @@ template <int kCount, bool kMasked> struct SideBySideTerms {
 /* The terms of Y or dX. A launch has no more than one of the two. */
 struct SummedTerms {
   ThinTerm terms[TILEMLP_MAX_TERMS];
-  int product; /* its index in the launch */
+  int counts[TILEMLP_MAX_PRODUCTS]; /* for each product of the launch */
 
   const char *fill(const tilemlp_queue *queue, int index, const tilemlp_product &from) {
-    if (from.thin[0].low.data) product = index;
-    for (int i = 0; i < TILEMLP_MAX_TERMS; i++) TRY(terms[i].fill(queue, from.thin[i]));
+    for (const tilemlp_thin_term &term : from.thin) {
+      if (term.low.data) TRY(terms[counts[index]++].fill(queue, term));
+    }
     return nullptr;
   }
 
   /* Other kinds of product than theirs get no code for it. */
   template <class Kind, class Body> DEVICE void each_term(const Item &item, Body body) const {
     if constexpr (Kind::kLeftKMajor && Kind::kCols == LAYER_KERNEL_WIDTH) {
-      if (item.product != product) return;
 #pragma unroll 1
-      for (const ThinTerm &term : terms) body(term);
+      for (int i = 0; i < counts[item.product]; i++) body(terms[i]);
     }
   }
 
