@@ -73,7 +73,7 @@ class Frozen(Problem):
             setattr(variant.layer, name, packed)
             widened = bnb.dequantize_4bit(packed.weight.data, packed.weight.quant_state)
             exact.get_parameter(f"{name}.weight").copy_(widened)
-        vars(variant.layer)["is_loaded_in_4bit"] = nf4  # by which PEFT picks its layer
+        variant.layer.__dict__["is_loaded_in_4bit"] = nf4  # by which PEFT picks its layer
         add_adapters(variant.layer, self.layer.projections, rank, rate)
         add_adapters(exact, self.layer.projections, rank)
         factors = {name: one for name, one in variant.layer.state_dict().items() if "lora_" in name}

@@ -8,6 +8,7 @@ as transformers has it, and then with Liger's norm, rotary embedding and chunked
 import argparse
 import statistics
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -43,7 +44,7 @@ def build_model() -> Any:
     return model.train()
 
 
-def mlps_like(model: Any, kind: type[nn.Module]) -> list[nn.Module]:
+def mlps_like(model: Any, kind: Callable[..., nn.Module]) -> list[nn.Module]:
     """An MLP of this class for each layer, over the model's one set of weights."""
     build = partial(kind, model.config)
     return [rivals.sharing_weights(layer.mlp, build) for layer in model.model.layers]

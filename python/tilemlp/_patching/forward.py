@@ -95,7 +95,7 @@ class Forward(replacement.Replacement):
             self._refresh_with_its_like()
         return self.finding.adds_residual
 
-    def _counts_as_short(self, x: object) -> bool:
+    def _counts_as_short(self, x: Any) -> bool:
         """Decoding has nothing to tile, and no time to spare for our checks."""
         if torch.compiler.is_compiling() or type(x) is not Tensor or x.is_nested or self.policy.fp8:
             return False

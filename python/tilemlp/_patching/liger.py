@@ -30,8 +30,8 @@ def _routed(x: Tensor, gate_up: Tensor, down: Tensor, index: Tensor, weights: Te
     y = torch.zeros_like(x)
     for expert, pair in enumerate(zip(gate_up.unbind(), down.unbind(), strict=True)):
         tokens, places = torch.where(index == expert)
-        rows = _silu_mul(*functional.linear(x[tokens], pair[0]).chunk(2, -1))
-        rows = functional.linear(rows, pair[1]) * weights[tokens, places, None]
+        gate, up = functional.linear(x[tokens], pair[0]).chunk(2, -1)
+        rows = functional.linear(_silu_mul(gate, up), pair[1]) * weights[tokens, places, None]
         y = y.index_add(0, tokens, rows.to(y.dtype))
     return y
 

@@ -121,7 +121,7 @@ class _Search:
             self._visit(root, (*path, "__func__"), value.__func__, above)
         elif isinstance(value, (*_SCALARS, *_FUNCTIONS, functools.partial)):
             self._note(root, path, value)
-            function = value
+            function: Any = value
             if isinstance(value, functools.partial):
                 function = value.func
                 self._visit(root, (*path, "keywords"), value.keywords, above)

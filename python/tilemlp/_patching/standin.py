@@ -76,7 +76,7 @@ def attributes(module: nn.Module) -> dict[str, Any]:
 
 
 @functools.cache
-def _noting_reads(kind: type[nn.Module]) -> type[nn.Module]:
+def _noting_reads(kind: Any) -> type[nn.Module]:
     def read(self: nn.Module, name: str) -> Any:
         object.__getattribute__(self, _READS).add(name)
         return kind.__getattribute__(self, name)

@@ -81,11 +81,11 @@ class _Trial:
             if type(value) is int and _NAMED_LIKE_A_SIZE.search(name):
                 self._state[name] = sizes.get(value, value)
 
-        top_k = self._state.get("top_k", min(real.count, _TOP_K))
+        top_k = self._state.get("top_k", min(real.experts, _TOP_K))
         scales = probes.scales(_HIDDEN)
-        scales = scales.repeat(-(-2 * real.count // (top_k * len(scales))), 1)
+        scales = scales.repeat(-(-2 * real.experts // (top_k * len(scales))), 1)
         rows = torch.arange(len(scales) * top_k).view(-1, top_k)
-        self._index = torch.randperm(real.count)[rows % real.count]
+        self._index = torch.randperm(real.experts)[rows % real.experts]
         self._inputs = [probes.noise(len(scales), _HIDDEN) * scales, probes.noise(*rows.shape)]
         for shape in narrow.shapes.values():  # flat, so that each gradient is compared as a whole
             self._inputs.append(probes.noise(*shape).view(1, -1) * _HIDDEN**-0.5)
@@ -101,7 +101,7 @@ class _Trial:
     def _ours(self, index: Tensor, x: Tensor, weights: Tensor, *flat: Tensor) -> Tensor:
         stack, tensors = self._stack, self._unflatten(flat)
         product = "tkoi,tki->tko" if stack.weight_order == "out_in" else "tkio,tki->tko"
-        chosen = index.clamp(max=stack.count - 1)
+        chosen = index.clamp(max=stack.experts - 1)
 
         def project(place: int, rows: Tensor) -> Tensor:
             bias = stack.biases[place]
@@ -111,7 +111,7 @@ class _Trial:
         rows = x[:, None].expand(*index.shape, -1)
         parts = [project(place, rows) for place in range(len(stack.weights) - 1)]
         answers = project(-1, self._activation.evaluate(*parts))
-        return (answers * (weights * (index < stack.count))[..., None]).sum(1)
+        return (answers * (weights * (index < stack.experts))[..., None]).sum(1)
 
     def _agree(self, index: Tensor, implementation: str) -> bool:
         config = self._state.get("config")
@@ -129,7 +129,7 @@ class _Trial:
             if not self._agree(self._index, "batched_mm"):
                 return "it computes something other than a weighted sum of its experts' MLPs"
         beyond = self._index.clone()
-        beyond[::2, 0] = self._stack.count
+        beyond[::2, 0] = self._stack.experts
         try:
             is_idle = self._agree(beyond, "eager")
         except (IndexError, RuntimeError):  # it is never given such an index
@@ -157,7 +157,7 @@ def _formula(stand_in: standin.StandIn, stack: Stack, arguments: tuple[str, ...]
         activation.built_in or activation.text,
         biases=stack.biases,
         weight_order=stack.weight_order,
-        count=stack.count,
+        count=stack.experts,
         units=stack.units,
         arguments=arguments,
     )
@@ -179,7 +179,7 @@ def examine(
     held = stacks.shapes(module)
     if not (fitting := stacks.fitting(held)):
         return Finding(False, reason=_why_not_stacks(module, held))
-    if problem := routed.count_obstacle(fitting[0].count):
+    if problem := routed.count_obstacle(fitting[0].experts):
         return Finding(False, reason=problem)
     arguments = tuple(inspect.signature(forward).parameters)[1:4]
     if len(arguments) < 3:
@@ -187,7 +187,8 @@ def examine(
     if memo is not None and (known := memo.find(module, forward)):
         return known
 
-    problems, reads = [], {}
+    problems: list[str] = []
+    reads: dict[str, set[str]] = {}
     with probes.laboratory():
         for stack in fitting:
             try:

@@ -65,7 +65,7 @@ class ExpertsForward(replacement.Replacement):
         module, formula = self.module, self.formula
         if formula is None:
             return self.finding.reason
-        given = [*args, *[kwargs.get(name) for name in formula.arguments[len(args) :]]]
+        given: list[Any] = [*args, *[kwargs.get(name) for name in formula.arguments[len(args) :]]]
         if len(args) + len(kwargs) != 3 or not all(isinstance(one, Tensor) for one in given):
             return "it was not called with just the tokens, and a routing's indices and weights"
         x, index, weights = given

@@ -24,7 +24,7 @@ class Stack(NamedTuple):
     biases: tuple[str | None, ...]
     takes: Takes  # how the activation gets the projections' results
     weight_order: str
-    count: int
+    experts: int
     hidden: int
     units: int
 
@@ -35,9 +35,9 @@ class Stack(NamedTuple):
         step = 1 if self.weight_order == "out_in" else -1
         found: Shapes = {}
         for weight, bias, side in zip(self.weights, self.biases, sides, strict=True):
-            found[weight] = self.count, *side[::step]
+            found[weight] = self.experts, *side[::step]
             if bias:
-                found[bias] = self.count, side[0]
+                found[bias] = self.experts, side[0]
         return found
 
 
