@@ -1,5 +1,6 @@
 #include "ranks/layers.h"
 
+#include "adapted_ranks.h"
 #include "alternate_rows_ranks.h"
 #include "coded_ranks.h"
 #include "llama_ranks.h"
@@ -15,6 +16,7 @@
 
 #define LAYER(name) {#name, name##_config, name##_create, name##_add_mlp}
 
-const layer layers[LAYERS] = {LAYER(plain), LAYER(stacked), LAYER(paired), LAYER(alternate_rows),
-                              LAYER(tied),  LAYER(narrow),  LAYER(wide),   LAYER(thin),
-                              LAYER(coded), LAYER(routed),  LAYER(oblong), LAYER(llama)};
+const layer layers[LAYERS] = {LAYER(plain), LAYER(stacked), LAYER(paired),  LAYER(alternate_rows),
+                              LAYER(tied),  LAYER(narrow),  LAYER(wide),    LAYER(thin),
+                              LAYER(coded), LAYER(routed),  LAYER(adapted), LAYER(oblong),
+                              LAYER(llama)};

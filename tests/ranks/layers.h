@@ -12,10 +12,11 @@ typedef enum layer_id {
   TIED,
   NARROW, /* bf16, and fused on Hopper; those before it are fp32, with one hidden size */
   WIDE,
-  THIN,   /* two units of fp16, all kept */
-  CODED,  /* bf16, with FP8 products */
-  ROUTED, /* 2 of 5 experts */
-  OBLONG, /* 4096 by 1024 */
+  THIN,    /* two units of fp16, all kept */
+  CODED,   /* bf16, with FP8 products */
+  ROUTED,  /* 2 of 5 experts */
+  ADAPTED, /* as NARROW, but with NF4 weights, fp32 factors and no biases */
+  OBLONG,  /* 4096 by 1024 */
   LLAMA,
   LAYERS
 } layer_id;

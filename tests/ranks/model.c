@@ -13,13 +13,14 @@ static int64_t count_of(const tensor *one) {
   return one->shape.rows * one->shape.cols;
 }
 
-static tensor *add_tensor(model *m, tilemlp_shape shape, double mean, double deviation) {
+static tensor *add_tensor(model *m, tilemlp_shape shape, tilemlp_dtype dtype, double mean,
+                          double deviation) {
   tensor *one = &m->tensors[m->tensor_count++];
-  *one = (tensor){.shape = shape, .names = 1};
-  const int64_t bytes = count_of(one) * element_bytes(m->dtype);
+  *one = (tensor){.shape = shape, .dtype = dtype, .names = 1};
+  const int64_t bytes = count_of(one) * element_bytes(dtype);
   one->values = allocate(bytes, 1);
   for (int64_t i = 0; i < count_of(one); i++) {
-    store_element(one->values, m->dtype, i,
+    store_element(one->values, dtype, i,
                   mean + (deviation * random_value((uint64_t)m->tensor_count, i)));
   }
   one->weights = device_allocate(bytes);
@@ -38,7 +39,7 @@ model *model_create(layer_id like) {
 }
 
 tensor *add_table(model *m, int64_t rows, int group) {
-  tensor *table = add_tensor(m, (tilemlp_shape){rows, m->hidden}, rows == 1 ? 1 : 0,
+  tensor *table = add_tensor(m, (tilemlp_shape){rows, m->hidden}, m->dtype, rows == 1 ? 1 : 0,
                              1 / sqrt((double)m->hidden));
   table->group = group;
   return table;
@@ -55,7 +56,11 @@ block *add_block(model *m, layer_id which, int group) {
     /* Gated layers square their input. A chain of them has to contract, or it amplifies rounding.
      */
     const double deviation = shape.rows == 1 ? 0.3 : 0.6 / sqrt((double)(shape.rows + shape.cols));
-    mlp->params[i] = add_tensor(m, shape, 0, deviation);
+    const bool packed = which == ADAPTED && i <= TILEMLP_DOWN;
+    const tilemlp_shape codes = {1, shape.rows * shape.cols / 4};
+    mlp->params[i] = add_tensor(m, packed ? codes : shape,
+                                i >= TILEMLP_GATE_A ? TILEMLP_FP32 : m->dtype, 0, deviation);
+    mlp->params[i]->frozen = mlp->params[i]->packed = packed;
     mlp->params[i]->in_block = true;
   }
   return mlp;
@@ -101,6 +106,7 @@ static tilemlp_status register_block(model *m, block *mlp) {
   for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) {
     if (!mlp->params[i]) continue;
     options.weights[i] = given_values(mlp->params[i]);
+    if (mlp->params[i]->packed) continue; /* the runtime knows that it is frozen */
     options.grads[i] = mlp->params[i]->lent_grad;
     options.carries[i] = mlp->params[i]->lent_carry;
     options.frozen[i] = mlp->params[i]->frozen;
@@ -113,19 +119,22 @@ static tilemlp_status register_block(model *m, block *mlp) {
 
 /* Weights, then gradients, then carries, with nothing between neighbours. */
 static void lay_out_flat(model *m) {
-  const int64_t size = element_bytes(m->dtype);
-  const int64_t grad_size = m->config.grads_in_weights_type ? size : 4;
-  int64_t total = 0, first = 0;
-  for (int i = 0; i < m->tensor_count; i++) total += count_of(&m->tensors[i]);
-  const int64_t weight_bytes = ((total * size) + 15) / 16 * 16;
+  const int64_t grad_size = m->config.grads_in_weights_type ? element_bytes(m->dtype) : 4;
+  int64_t total = 0, first = 0, weight_bytes = 0;
+  for (const tensor *one = m->tensors; one < m->tensors + m->tensor_count; one++) {
+    total += count_of(one);
+    weight_bytes += count_of(one) * element_bytes(one->dtype);
+  }
+  weight_bytes = (weight_bytes + 15) / 16 * 16;
   const int64_t bytes = weight_bytes + (total * (grad_size + 1));
-  m->flat = device_allocate(bytes);
+  char *next = m->flat = device_allocate(bytes);
   device_fill(m->flat, 0xff, bytes);
   for (tensor *one = m->tensors; one < m->tensors + m->tensor_count; first += count_of(one++)) {
-    one->lent = m->flat + (first * size);
+    one->lent = next;
+    next += count_of(one) * element_bytes(one->dtype);
     one->lent_grad = m->flat + weight_bytes + (first * grad_size);
     if (m->config.lasting_carry) one->lent_carry = m->flat + bytes - total + first;
-    device_upload(one->lent, one->values, count_of(one) * size);
+    device_upload(one->lent, one->values, next - (char *)one->lent);
   }
 }
 
@@ -227,9 +236,9 @@ void expect_same_weights(const model *m) {
   for (int32_t number = 0; number < describe_ranks(m).parameters; number++) {
     tilemlp_shard shard;
     const tensor *one = find_shard(m, number, &shard);
-    double *whole = fetch(one->weights, m->dtype, count_of(one));
+    double *whole = fetch(one->weights, one->dtype, count_of(one));
     double *expected = cut(&shard, whole);
-    double *actual = fetch(shard.weights, m->dtype, shard.count);
+    double *actual = fetch(shard.weights, one->dtype, shard.count);
     int64_t changed = 0;
     for (int64_t i = 0; i < shard.count; i++) changed += actual[i] != expected[i];
     EXPECT(changed == 0);
@@ -339,8 +348,8 @@ static void optimize_shard(const model *m, const tensor *one, const tilemlp_shar
   const double rate = typical > 0 ? 0.2 / (double)m->hidden / typical : 0;
 
   /* Weights that differ in their last bit could be quantised a whole step apart. */
-  descend(shard->weights, m->dtype, m->gather ? expected : actual, shard->count, rate);
-  descend(one->weights, m->dtype, whole, count_of(one), rate);
+  descend(shard->weights, one->dtype, m->gather ? expected : actual, shard->count, rate);
+  descend(one->weights, one->dtype, whole, count_of(one), rate);
   device_fill(one->grad, 0, count_of(one) * 4);
   free(whole);
   free(expected);

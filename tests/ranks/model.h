@@ -11,7 +11,9 @@ enum { MAX_TENSORS = 48, MAX_BLOCKS = 8, MAX_OPERATIONS = 16 };
 typedef struct tensor {
   tilemlp_shape shape;
   void *values; /* the one process's, on the host */
+  tilemlp_dtype dtype;
   bool frozen;
+  bool packed; /* NF4's codes, four in an element */
   int group;
   bool in_block;
   int names;      /* how often a trainer's tensor is added; every second time transposed */

@@ -5,6 +5,7 @@
 #include "ranks/rounding.h"
 #include "support/device.h"
 #include "support/numbers.h"
+#include "tilemlp_adapters.h"
 
 #include <stdlib.h>
 
@@ -84,9 +85,10 @@ static void run_in_one_process(pass *run, int index, tilemlp_pass which, tilemlp
   void *copies[TILEMLP_MAX_PARAMS] = {0};
   for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) {
     if (!mlp->params[i]) continue;
-    options.grads[i] = TILEMLP_FP32;
     copies[i] = rounded_copy(run, mlp, i, which);
     args.weights[i] = copies[i] ? copies[i] : mlp->params[i]->weights;
+    if (mlp->params[i]->packed) continue;
+    options.grads[i] = TILEMLP_FP32;
     args.grads[i] = mlp->params[i]->grad;
     args.add_grads[i] = true;
   }
@@ -107,11 +109,32 @@ static void run_in_one_process(pass *run, int index, tilemlp_pass which, tilemlp
   tilemlp_plan_destroy(plan);
 }
 
+/* One set of scales serves all three weights. The blocks' differ, so that a misplaced shard shows.
+ */
+static const tilemlp_nf4_args *nf4_scales(void) {
+  enum { BLOCKS = 200 };
+  static tilemlp_nf4_args nf4;
+  if (nf4.scales[0].absmax) return &nf4;
+  double sizes[BLOCKS];
+  for (int i = 0; i < BLOCKS; i++) sizes[i] = 0.06 + (0.02 * random_value(X_SEED, i));
+  void *absmax = device_allocate(BLOCKS * sizeof(float));
+  store(absmax, TILEMLP_FP32, sizes, BLOCKS);
+  for (int i = 0; i < TILEMLP_MAX_WEIGHTS; i++) {
+    nf4.scales[i] = (tilemlp_nf4_scales){.block = TILEMLP_NF4_BLOCK, .absmax = absmax};
+  }
+  return &nf4;
+}
+
 static void run_mlp(pass *run, int index, tilemlp_pass which, void *result) {
   const block *mlp = run->m->operations[index].mlp;
   tilemlp_args args = TILEMLP_INIT(tilemlp_args);
   args.x = run->values[index];
   args.stream = device_stream();
+  const tilemlp_adapter_args adapter = {.scales = {4, 4, 0, 4},
+                                        .dropouts = {0.25F, 0, 0, 0.25F},
+                                        .seed = (uint64_t)index,
+                                        .first_token = run->first};
+  if (mlp->layer == ADAPTED) args.adapter = &adapter, args.nf4 = nf4_scales();
   if (which == TILEMLP_BACKWARD) {
     args.dy = run->grads[index + 1];
     args.dx = mlp->no_dx ? NULL : result;

@@ -11,7 +11,7 @@ MPIRUN ?= mpirun --oversubscribe --allow-run-as-root --bind-to none
 export OPENBLAS_NUM_THREADS = 1
 
 # Changes to spec.lua, in the order of layers.h.
-layers := plain stacked paired alternate_rows tied narrow wide thin coded routed oblong llama
+layers := plain stacked paired alternate_rows tied narrow wide thin coded routed adapted oblong llama
 set_stacked := layout=stacked weight_order=in_out bias=true output_scale=0.7 sharding=tensor
 set_paired := layout=interleaved bias=true activation=gelu sharding=ddp
 set_alternate_rows := layout=interleaved intermediate=77
@@ -21,6 +21,7 @@ set_wide := hidden=512
 set_thin := dtype=fp16 hidden=75 intermediate=2 keep=all
 set_coded := dtype=bf16 compute=fp8 hidden=80 intermediate=272 bias=true
 set_routed := layout=stacked bias=true experts.count=5 experts.top_k=2
+set_adapted := dtype=bf16 hidden=64 intermediate=200 weights=nf4 adapter.rank=4 adapter.dtype=fp32
 set_oblong := dtype=bf16 hidden=4096 intermediate=1024
 set_llama := dtype=bf16 hidden=4096 intermediate=14336
 
@@ -35,7 +36,7 @@ flags += -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
 export ASAN_OPTIONS = detect_leaks=0
 endif
 
-includes := -Itests -I$(first)/runtime -Iruntime $(layers:%=-I$(bundles)/%) $(CMOCKA_CFLAGS)
+includes := -Itests -Itemplates/adapters -I$(first)/runtime -Iruntime $(layers:%=-I$(bundles)/%) $(CMOCKA_CFLAGS)
 ifeq ($(target),cuda)
 CUDA_ARCH ?= $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
   | sed -n '1{s/\.//; s/^90$$/90a/; /^[0-9]/p}')

@@ -40,6 +40,8 @@
   TEST(fp8, exchange_tiles_share_the_casts_of_weights)                                             \
   TEST(experts, experts_match_one_process)                                                         \
   TEST(experts, a_tensor_axis_refuses_experts)                                                     \
+  TEST(adapters, adapters_match_one_process)                                                       \
+  TEST(adapters, what_adapters_cannot_do_is_refused)                                               \
   TEST(large, bytes_of_4096_by_1024)                                                               \
   TEST(large, half_the_bytes_of_llama)                                                             \
   TEST(property, random_models_gathered_as_fp8)                                                    \

@@ -18,7 +18,7 @@ namespace {
 __constant__ const float kNf4Levels[] = NF4_LEVELS;
 
 /* For any matrix: an element at a time. */
-__global__ void __launch_bounds__(kPointwiseThreads)
+__global__ void __launch_bounds__(kPointwiseThreads, 2)
     widen_elements_kernel(const tilemlp_nf4_widening job) {
   for_my_elements(job.to.rows, job.to.cols, [&](int64_t row, int64_t col) {
     const uint64_t index = job.from.first + (row * job.from.stride) + col;
@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kPointwiseThreads)
 constexpr int kWidenRows = 4;
 
 /* For a matrix in which each chunk's codes are one aligned word, and so have one scale. */
-__global__ void __launch_bounds__(kPointwiseThreads)
+__global__ void __launch_bounds__(kPointwiseThreads, 2)
     widen_chunks_kernel(const tilemlp_nf4_widening job) {
   __shared__ float levels[16]; /* where threads can read different ones at once */
   const unsigned thread = (threadIdx.y * blockDim.x) + threadIdx.x;
