@@ -13,7 +13,8 @@ need_gpu = $(has_gpu) || { echo "$@ needs an NVIDIA GPU, and nvidia-smi finds no
 # The tests that reach each kind of memory access, for where a sanitizer makes the rest too slow.
 memory_suites = tiles/one_two tiles/more tiles/no_tokens gradients/adds gradients/fp32 \
   keep/keeps_none keep/keeps_in_blocks calls/unaligned calls/partial \
-  fp8/keeping extremes/nan experts/empty experts/experts experts/a_nan
+  fp8/keeping extremes/nan experts/empty experts/experts experts/a_nan \
+  adapters/frozen adapters/dropout adapters/each_weight
 
 test: test-gen test-cpu test-sanitize test-nvcc
 test-gpu: test-gpu-layer
@@ -27,7 +28,7 @@ test-cpu:
 test-sanitize:
 	@$(sanitized) SPECS="$(or $(SPECS),odd_fp32 odd_bf16 experts_odd_fp32 tied_all_fp32 tied_gate_bf16 stacked_bf16)"
 ifndef SPECS
-	@$(sanitized) SPECS="interleaved_fp16 paired_bf16 tied_down_fp16 ungated_fp16 clamped_fp8" \
+	@$(sanitized) SPECS="interleaved_fp16 paired_bf16 tied_down_fp16 ungated_fp16 clamped_fp8 qlora_odd_fp32" \
 	  SUITES="$(or $(SUITES),$(memory_suites))"
 endif
 
@@ -35,7 +36,7 @@ test-nvcc:
 ifeq ($(wildcard $(CUDA_HOME)/bin/nvcc),)
 	@echo "     skipped: compiling CUDA bundles needs nvcc, which is not in $(CUDA_HOME)/bin"
 else
-	@$(programs) FLAVOR=nvcc compile SPECS="$(or $(SPECS),swiglu_bf16 clamped_bf16 tied_down_fp16 odd_fp32 clamped_fp8 experts_clamped_bf16)"
+	@$(programs) FLAVOR=nvcc compile SPECS="$(or $(SPECS),swiglu_bf16 clamped_bf16 tied_down_fp16 odd_fp32 clamped_fp8 experts_clamped_bf16 qlora_bf16)"
 	@$(programs) FLAVOR=trainer compile SPECS="$(or $(SPECS),ungated_fp16)"
 endif
 
@@ -53,6 +54,7 @@ test-memcheck:
 	@TEST_SANITIZED=1 $(on_gpu) run LABEL=memcheck \
 	  RUNNER="compute-sanitizer --tool memcheck --error-exitcode 1 --print-limit 3" \
 	  SPECS="$(or $(SPECS),experts_bf16 experts_clamped_bf16 experts_many_fp16 \
+	    lora_stacked_fp16 qlora_bf16 qlora_odd_fp32 lora_fp8 \
 	    clamped_bf16 stacked_fp16 tied_down_fp16 tied_gate_bf16 odd_bf16 clamped_fp8 tied_down_fp8)" \
 	  SUITES="$(or $(SUITES),$(memory_suites))"
 

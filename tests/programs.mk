@@ -18,6 +18,12 @@ BLAS_CFLAGS := $(patsubst -I%,-isystem %,$(shell pkg-config --cflags openblas 2>
 BLAS_LIBS := $(shell pkg-config --libs openblas 2>/dev/null || echo -lopenblas)
 endif
 
+# These specs are large for the sake of a GPU's kernels. On the CPU, smaller ones run the rest.
+suites_cpu_lora_bf16 := golden adapters
+suites_cpu_qlora_bf16 := golden adapters keep
+suites_cpu_lora_stacked_fp16 := golden adapters keep gradients calls refusals
+suites_cpu_lora_fp8 := golden adapters keep gradients fp8 casts
+
 target := $(if $(filter cpu sanitize,$(FLAVOR)),cpu,cuda)
 bundles := out/test-$(if $(filter cpu,$(target)),cpu,gpu)
 build := build/test/$(FLAVOR)
@@ -77,7 +83,8 @@ compile: $(SPECS:%=compile-%)
 generate: $(SPECS:%=$(bundles)/%/Makefile)
 
 run-%: $(build)/%/tests
-	scripts/run-cmocka "$(LABEL) $*" $(<D)/$(LABEL).log $(RUNNER) $< $(SUITES)
+	scripts/run-cmocka "$(LABEL) $*" $(<D)/$(LABEL).log $(RUNNER) $< \
+	  $(or $(SUITES),$(suites_$(FLAVOR)_$*))
 
 compile-%: $(build)/%/tests
 	tests/layer/check-ptxas "$(LABEL) $*" $(<D)/compiler.log

@@ -95,6 +95,7 @@ end
 local function add_parameter_lines(program, holes)
   holes.param_comments, holes.param_rows, holes.param_wanted, holes.param_args = {}, {}, {}, {}
   holes.param_shapes = {}
+  local is_weight = { gate = true, up = true, gate_up = true, down = true }
   local function describe(name, shape)
     table.insert(holes.param_comments, ("*   %-22s%s"):format("TILEMLP_" .. name:upper(), shape))
     table.insert(holes.param_rows, ("| `TILEMLP_%s` | %s |"):format(name:upper(), shape))
@@ -106,7 +107,7 @@ local function add_parameter_lines(program, holes)
     local shape = ("(tilemlp_shape){%d, %d};"):format(param.rows, param.cols)
     table.insert(holes.param_shapes, "config.shapes" .. index .. shape)
     table.insert(holes.param_args, "args.weights" .. index .. param.name .. ";")
-    if param.format ~= "nf4" then
+    if param.format ~= "nf4" and not (holes.adapter and is_weight[param.name]) then
       local dtype = "TILEMLP_" .. (param.format or program.dtype):upper()
       table.insert(holes.param_wanted, "options.grads" .. index .. dtype .. ";")
       table.insert(holes.param_args, "args.grads" .. index .. param.name .. "_grad;")
@@ -137,18 +138,24 @@ end
 ---@param holes table
 local function add_adapters(spec, program, holes)
   local adapted, quantised = {}, {}
+  holes.adapter_args, holes.nf4_args = {}, {}
   for _, param in ipairs(program.params) do
     local constant = "TILEMLP_" .. param.name:upper()
-    adapted[#adapted + 1] = constant:match("^(.*)_A$")
-    quantised[#quantised + 1] = param.format == "nf4" and constant or nil
+    local weight = constant:match("^(.*)_A$")
+    if weight then
+      table.insert(adapted, weight)
+      table.insert(holes.adapter_args, ("adapter.scales[%s] = scale;"):format(weight))
+      table.insert(holes.adapter_args, ("adapter.dropouts[%s] = dropout;"):format(weight))
+    elseif param.format == "nf4" then
+      local line = "nf4.scales[%s] = (tilemlp_nf4_scales){.block = 64, .absmax = %s_absmax};"
+      table.insert(quantised, constant)
+      table.insert(holes.nf4_args, line:format(constant, param.name))
+    end
   end
   holes.adapter, holes.nf4 = spec.adapter ~= nil, spec.weights == "nf4"
   holes.has_calls = holes.adapter or holes.nf4
   holes.adapted_weights = table.concat(adapted, ", ")
   holes.nf4_weights = table.concat(quantised, ", ")
-  local lines = holes.param_args
-  lines[#lines + 1] = holes.adapter and "args.adapter = &adapter; /* tilemlp_adapters.h */" or nil
-  lines[#lines + 1] = holes.nf4 and "args.nf4 = &nf4; /* tilemlp_adapters.h */" or nil
 end
 
 ---@param holes table
@@ -202,8 +209,8 @@ return function(spec, stages)
     backward_cost = explain.cost(backward),
     formula = body_lines(print_code({ spec.formula }, "double"), { "gate", "up" }, { "return" }),
   }
-  add_parameter_lines(program, holes)
   add_adapters(spec, program, holes)
+  add_parameter_lines(program, holes)
   if spec.experts then
     add_routing(holes)
   end
