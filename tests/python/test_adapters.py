@@ -3,6 +3,7 @@
 import copy
 import itertools
 import pickle
+import types
 from functools import partial
 
 import peft
@@ -341,6 +342,23 @@ def test_what_has_no_kernels_stays_generic_and_says_why(make, reason):
     report = assert_follows_peft(make(), "generic")
     assert not report.generated
     assert reason in str(report)
+
+
+@pytest.mark.parametrize("home", ["axolotl.kernels.lora", "unsloth.kernels.fast_lora"])
+def test_patch_takes_over_from_their_lora_kernels(home):
+    def apply_lora_mlp_swiglu(self, x):
+        raise AssertionError("their kernels ran")
+
+    theirs = types.FunctionType(apply_lora_mlp_swiglu.__code__, {"__name__": home})
+    theirs.__qualname__ = theirs.__name__
+    model = with_lora(Gated()).to(DEVICE)
+    plain, x = copy.deepcopy(model), tokens(9)
+    model.forward = types.MethodType(theirs, model)
+    report = tilemlp.patch(model)
+    assert_same(step(model, x), step(plain, x))
+    assert paths_taken(report) == {"generated"}
+    tilemlp.unpatch(model)
+    assert model.forward.__func__ is theirs
 
 
 def test_a_copy_has_adapters_of_its_own():

@@ -19,6 +19,12 @@ def _name(function: Any) -> str:
     return _find_name(function)
 
 
+def is_lora_kernel(forward: Any) -> bool:
+    """axolotl's or Unsloth's forward for an MLP with adapters, which stands for its class's."""
+    home, _, name = _name(forward).rpartition(".")
+    return home.startswith(("axolotl.", "unsloth.")) and name.startswith("apply_lora_mlp")
+
+
 def of_forward(layer: nn.Module) -> str:
     """Such as "peft.tuners.lora.layer.Linear.forward"."""
     return _name(type(layer).forward)

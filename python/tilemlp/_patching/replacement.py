@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tilemlp import _forking, _sharding
-from tilemlp._patching import liger
+from tilemlp._patching import liger, origin
 from tilemlp._patching.counter import CompiledCalls
 from tilemlp._patching.likeness import Memo
 from tilemlp._patching.premises import Premises
@@ -136,12 +136,14 @@ class Replacement(abc.ABC):
         if self.rebound is None and slot == "forward":
             del vars(module)[slot]
         else:
-            vars(module)[slot] = self.original.__get__(module)
+            vars(module)[slot] = (self.rebound or self.original).__get__(module)
 
     @property
     def original(self) -> Callable[..., Any]:
         """The module's own forward, unbound."""
-        return self.rebound or type(self.module).forward
+        if self.rebound is None or origin.is_lora_kernel(self.rebound):
+            return type(self.module).forward
+        return self.rebound
 
     def own(self, *args: Any, **kwargs: Any) -> Any:
         return liger.without_triton(self.original)(self.module, *args, **kwargs)
