@@ -25,7 +25,8 @@ LONG_STEP_ROUNDS = 3
 
 
 def operations(problem: Problem) -> int:
-    return 22 * problem.tokens * problem.shape.hidden * problem.shape.intermediate
+    shape = problem.shape
+    return 22 * problem.tokens * shape.rows_per_token * shape.hidden * shape.intermediate
 
 
 def seconds_per_step(contender: Contender, steps: int) -> float:

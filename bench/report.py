@@ -106,5 +106,5 @@ def goal_table(run: Run) -> str:
     lines = []
     for heat in run.heats:
         if goals := [line for goal in heat.goals if (line := goal_line(heat, goal))]:
-            lines += [f"{heat.suite}: {heat.title}", *goals]
+            lines += [f"{heat.suite}: {heat.shape}, {heat.title}", *goals]
     return "\n" + "\n".join(filter(None, [*lines, error_line(run), fp8_error_line(run)]))

@@ -25,7 +25,8 @@ Entry = tuple[str, Shape, int, list[Build]]  # suite, shape, tokens, our librari
 
 def describe_machine(on_gpu: bool) -> dict[str, str]:
     machine = {"device": torch.cuda.get_device_name() if on_gpu else platform.machine() + " CPU"}
-    for package in ("torch", "liger-kernel", "deepspeed", "quack-kernels", "peft", "axolotl"):
+    peers = ("liger-kernel", "deepspeed", "quack-kernels", "peft", "axolotl", "sonic-moe")
+    for package in ("torch", "transformers", *peers):
         for found in importlib.metadata.distributions(name=package):
             machine.setdefault(package, found.version)
     return machine

@@ -4,6 +4,7 @@ Each peer still times and picks its own kernel for each product, from the large 
 """
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +37,22 @@ def shorten_quack() -> None:
         config for config in every_config(*args, **kwargs) if is_tried(config)
     ]
     autotuner._bench_cuda_graph_l2_rotate = short_trial
+
+
+@functools.cache
+def shorten_sonic() -> None:
+    """Its products are quack's. Its sums keep the wide blocks of no more rows than a token has."""
+    os.environ["QUACK_COMPILE_WORKERS"] = "1"  # its workers would not see the shorter list
+    shorten_quack()
+    from sonicmoe.functional.reduction_over_k_gather import token_gather_sum_kernel as tuner
+    from triton.testing import do_bench
+
+    tuner.configs = [
+        config
+        for config in tuner.configs
+        if config.kwargs["BLOCK_H"] >= 1024 and config.kwargs["BLOCK_K"] <= 8
+    ]
+    tuner.do_bench = functools.partial(do_bench, warmup=2, rep=10)
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 # make bench-run       only build and measure them; BENCH takes the flags of `python -m bench run`
 # make bench-binding   on a GPU: the binding beside the C API
 # make bench-lora      on a GPU: adapters beside PEFT, axolotl and Liger, in a layer and in a model
+# make bench-experts   on a GPU: routed experts beside SonicMoE and transformers, alone and in a model
 # make bench-model     on a GPU: a whole model's time, memory and longest sequence
 # make bench-finetune TEXT=FILE  FP8 beside bf16 in a pretrained model, which it downloads
 
@@ -15,12 +16,13 @@ NEEDS_bench-run = $(bench_needs) python:matplotlib=matplotlib python:deepspeed=d
   python:quack=quack-kernels[cu13]==0.6.5
 NEEDS_bench-binding = $(bench_needs)
 NEEDS_bench-lora = $(bench_needs) python:peft=peft python:bitsandbytes=bitsandbytes python:pip=pip
+NEEDS_bench-experts = $(bench_needs) python:pip=pip
 NEEDS_bench-model = $(bench_needs)
 NEEDS_bench = $(NEEDS_bench-run)
 NEEDS_bench-finetune = python:torch=torch==2.11.0 python:numpy=numpy python:lupa=lupa \
   python:transformers=transformers python:scipy_openblas32=scipy-openblas32
 
-.PHONY: bench bench-generate bench-run bench-binding bench-lora bench-model bench-finetune
+.PHONY: bench bench-generate bench-run bench-binding bench-lora bench-experts bench-model bench-finetune
 bench: bench-generate bench-run
 
 bench-generate:
@@ -39,6 +41,17 @@ out/bench/peers/axolotl:
 bench-lora: out/bench/peers/axolotl
 	@PYTHONPATH=$(<D) $(PYTHON) -m bench run --suites lora lora_ranks lora_sizes $(BENCH_FLAGS)
 	@$(PYTHON) -m bench.lora_model --tiled
+
+# SonicMoE asks for an older PyTorch, and needs an older quack than the other benchmarks.
+out/bench/sonic/sonicmoe:
+	$(PYTHON) -m pip install --quiet --no-deps --ignore-requires-python --target $(@D) \
+	  sonic-moe==0.1.2.post1 quack-kernels==0.3.11 apache-tvm-ffi==0.1.16 torch-c-dlpack-ext \
+	  nvidia-cutlass-dsl==4.4.2 nvidia-cutlass-dsl-libs-base==4.4.2
+
+bench-experts: out/bench/sonic/sonicmoe
+	@PYTHONPATH=$(<D):$(<D)/nvidia_cutlass_dsl/python_packages $(PYTHON) -m bench run \
+	  --suites experts experts_cliffs experts_tenfold $(BENCH_FLAGS)
+	@$(PYTHON) -m bench.experts_model
 
 bench-model:
 	@$(PYTHON) -m bench.model $(BENCH_FLAGS)

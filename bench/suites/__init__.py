@@ -37,6 +37,14 @@ _CLIFFS = [
 
 _LORA_SIZES = [(LLAMA_8B, 2048), (LLAMA_1B, 32768), (QWEN, 32768)]
 
+_EXPERTS: Cases = [
+    (shapes.QWEN3_MOE, 32768),
+    (shapes.QWEN3_MOE_UNEVEN, 32768),
+    (shapes.SQUARE_MOE, 32768),
+    (shapes.QWEN3_MOE, 4096),
+]
+_EXPERTS_CLIFFS: Cases = [(shapes.QWEN3_NEXT, 32768), (shapes.MIXTRAL, 32768)]
+
 _CPU = [
     (replace(shape, dtype="fp32"), tokens)
     for shape, tokens in ((shapes.SMOLLM, 4096), (GPT2, 2048), (LLAMA_1B, 512))
@@ -59,6 +67,11 @@ SUITES = {
     "lora": Suite("`patch` with adapters, beside every peer", _HEADLINE[:1], (), by_default=False),
     "lora_ranks": Suite("adapters of other ranks", _HEADLINE[:1], (), by_default=False),
     "lora_sizes": Suite("adapters on other sizes", _LORA_SIZES, (), by_default=False),
+    "experts": Suite("routed experts beside their peers", _EXPERTS, (), by_default=False),
+    "experts_cliffs": Suite(
+        "512 narrow experts, and 8 wide", _EXPERTS_CLIFFS, (), by_default=False
+    ),
+    "experts_tenfold": Suite("experts at ten times the tokens", _EXPERTS[:1], (), by_default=False),
     "tune": Suite("ours beside the bare products", _HEADLINE, by_default=False),
     "batches": Suite(
         "a carry that lasts the step, and planning",
