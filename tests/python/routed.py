@@ -1,10 +1,9 @@
 """Tiny mixtures of experts, and a reference for the layer. They share a few bundles."""
 
 import torch
-from support import DEVICE, HIDDEN, UNITS
+from support import COUNT, DEVICE, HIDDEN, TOP_K, UNITS, WIDTH
 from torch.nn import functional
 
-COUNT, TOP_K, WIDTH = 6, 2, 32
 VOCABULARY = 97
 
 _SIZES = {
@@ -32,7 +31,7 @@ FAMILIES = {
     "mixtral": _LOCAL,
     "deepseek_v3": {**_SHARED, **_LATENT, "v_head_dim": 16},
     "glm4_moe": _SHARED,
-    "gpt_oss": {**_LOCAL, "swiglu_limit": 0.5},  # which these small values reach
+    "gpt_oss": _LOCAL,
     "nemotron_h": {
         **_GROUPED,
         "layers_block_type": ["attention", "moe", "moe"],
@@ -54,6 +53,8 @@ def build(family, implementation=None, **changes):
     for experts in experts_of(model).values():
         for param in experts.parameters():  # the biases too
             torch.nn.init.normal_(param, std=0.1)
+        if family == "gpt_oss":
+            experts.limit = 0.5  # which these small values reach
     return model
 
 

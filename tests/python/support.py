@@ -54,7 +54,23 @@ ADAPTED_LAYERS = [
     Layer(Form("relu", "ungated", "out_in", dtype, nf4_units=200), 200, 200, False)
     for dtype in (torch.float32, torch.bfloat16)
 ]
-SHARED_LAYERS += ADAPTED_LAYERS
+
+COUNT, TOP_K, WIDTH = 6, 2, 32  # of routed experts
+GPT_OSS = (
+    "function(gate, up) local v1 = min(gate, 0.5); "
+    "return (min(max(up, -0.5), 0.5) + 1) * (v1 * sigmoid(v1 * 1.702)) end"
+)
+ROUTED_LAYERS = [
+    Layer(Form(activation, layout, order, dtype, routed=True), HIDDEN, WIDTH, bias, (COUNT, TOP_K))
+    for activation, layout, order, dtype, bias in [
+        ("silu", "stacked", "out_in", torch.float32, False),
+        ("silu", "stacked", "out_in", torch.bfloat16, False),
+        (GPT_OSS, "interleaved", "in_out", torch.float32, True),
+        (GPT_OSS, "interleaved", "in_out", torch.bfloat16, True),
+        ("relu2", "ungated", "out_in", torch.float32, False),
+    ]
+] + [Layer(Form("relu2", "ungated", "out_in", torch.float32), HIDDEN, UNITS, False)]
+SHARED_LAYERS += ADAPTED_LAYERS + ROUTED_LAYERS
 
 
 def has_fp8():

@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 import tilemlp
 import torch
-from routed import COUNT, TOP_K, WIDTH, one_by_one, results, routing, swiglu
-from support import DEVICE, HIDDEN, assert_as_exact, assert_same, tokens
+from routed import one_by_one, results, routing, swiglu
+from support import COUNT, DEVICE, HIDDEN, TOP_K, WIDTH, assert_as_exact, assert_same, tokens
 from tilemlp._building import cache
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint

@@ -7,8 +7,20 @@ import pytest
 import routed
 import tilemlp
 import torch
-from routed import COUNT, TOP_K, WIDTH, build, experts_of, one_module, routing, step
-from support import DEVICE, HIDDEN, assert_as_exact, assert_same, paths_taken, tokens, twins
+from routed import build, experts_of, one_module, routing, step
+from support import (
+    COUNT,
+    DEVICE,
+    GPT_OSS,
+    HIDDEN,
+    TOP_K,
+    WIDTH,
+    assert_as_exact,
+    assert_same,
+    paths_taken,
+    tokens,
+    twins,
+)
 from test_models import batch, train_step
 from tilemlp._patching.experts import examine
 from torch import nn
@@ -177,7 +189,7 @@ def test_precompile_finds_the_bundle_without_weights(monkeypatch):
 
     with torch.device("meta"):
         model = build("gpt_oss")
-    tilemlp.patch(model)
+    assert f"6 routed experts, {GPT_OSS}, gated (interleaved)" in str(tilemlp.patch(model))
     (path,) = tilemlp.precompile(model, target="cpu")
     assert path.name == f"libmoe_{TOP_K}of{COUNT}_{HIDDEN}x{WIDTH}_fp32.so"
     monkeypatch.setattr(cache, "_compile", lambda *_: pytest.fail("it compiled another"))
