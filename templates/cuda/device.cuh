@@ -77,9 +77,11 @@ inline const char *fill_state(State &state, const tilemlp_config *config, tileml
   if (config->tf32) state.compute_type = CUBLAS_COMPUTE_32F_FAST_TF32;
 #endif
 
-  TRY(load(merge_kernel));
+  TRY(load(merge_kernel<1>));
+  TRY(load(merge_kernel<kChunk>));
 #if LAYER_BIAS
-  TRY(load(sum_columns_kernel));
+  TRY(load(sum_columns_kernel<Element>));
+  TRY(load(sum_columns_kernel<float>));
 #endif
 #if LAYER_EXPERTS
   TRY(load_routing_kernels());
@@ -109,6 +111,9 @@ inline void close_device(void *opened) {
   auto *state = static_cast<State *>(opened);
 #if !LAYER_FP8
   if (state->cublas) cublasDestroy(state->cublas);
+#if LAYER_BIAS
+  if (state->cublas_lt) cublasLtDestroy(state->cublas_lt);
+#endif
 #endif
   delete state;
 }

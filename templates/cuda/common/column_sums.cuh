@@ -1,49 +1,91 @@
-/* The sums of a matrix's columns, which are a bias's gradient. */
+/* The sums of a matrix's columns, which are a bias's gradient.
+ *
+ * A block adds up a strip of columns. A tall, narrow matrix has too few strips to fill the card, so
+ * its rows are dealt into bands, whose sums go to the staging and are added up by a second launch.
+ * Sizes alone fix the order of the additions. */
 #pragma once
 
 #include "cuda/common/sums.cuh"
 
 namespace {
 
-/* A block owns a strip of columns from top to bottom, so the order of additions is fixed. */
-constexpr int kStripChunks = 2, kStripRows = 512, kStripCols = kStripChunks * kChunk;
+constexpr int kStripChunks = 8, kStripRows = 64, kStripCols = kStripChunks * kChunk;
 
-__global__ void __launch_bounds__(kStripChunks *kStripRows)
-    sum_columns_kernel(const tilemlp_sum sum, const tilemlp_matrix in, float scale,
-                       int64_t first_strip) {
-  __shared__ float partial[kStripRows][kStripCols + 1];
-  const int64_t col = ((first_strip + blockIdx.x) * kStripCols) + (int64_t{threadIdx.x} * kChunk);
-  float totals[kChunk] = {};
+/* Two blocks this large keep a multiprocessor's loads busy, and cards have about 128 of those. */
+constexpr int kEnoughStrips = 256;
+
+/* The fused kernels have counters at the start of the staging. */
+constexpr int64_t kBandsOffset = 256;
+
+/* Adds every `step`th row from `row` on to `totals`, for the chunk at `col`. */
+template <class T, bool kWhole>
+DEVICE void add_rows(const tilemlp_matrix &in, int64_t row, int64_t step, int64_t col,
+                     float (&totals)[kChunk]) {
 #pragma unroll 4
-  for (int64_t row = threadIdx.y; row < in.rows; row += kStripRows) {
-    const Chunk chunk = load_unaligned(at(in, row, col), in.cols - col);
-#pragma unroll
-    for (int i = 0; i < kChunk; i++) totals[i] += chunk[i];
-  }
-  float *mine = &partial[threadIdx.y][threadIdx.x * kChunk];
-#pragma unroll
-  for (int i = 0; i < kChunk; i++) mine[i] = totals[i];
-
-  for (unsigned half = kStripRows / 2; half > 0; half /= 2) {
-    __syncthreads();
-    if (threadIdx.y >= half) continue;
-    for (int i = 0; i < kChunk; i++) mine[i] += mine[(half * (kStripCols + 1)) + i];
-  }
-  for (int i = 0; threadIdx.y == 0 && i < kChunk && col + i < in.cols; i++) {
-    float total[] = {scale * mine[i]};
-    add_to_sum(sum, 0, col + i, total);
+  for (; row < in.rows; row += step) {
+    Vector<T, kChunk> chunk{};
+    if constexpr (kWhole) {
+      chunk = Vector<T, kChunk>::of(at<T>(in, row, col));
+    } else {
+      for (int i = 0; i < kChunk; i++) {
+        if (col + i < in.cols) chunk.at[i] = *at<T>(in, row, col + i);
+      }
+    }
+    for (int i = 0; i < kChunk; i++) totals[i] += float(chunk.at[i]);
   }
 }
 
-inline const char *sum_columns(const tilemlp_queue *queue, const tilemlp_column_sum *job) {
-  const auto strips = ceil_div<int64_t>(job->in.cols, kStripCols);
-  const int64_t at_once = blocks_allowed(queue, strips);
-  for (int64_t done = 0; done < strips; done += at_once) {
-    const dim3 grid(std::min(at_once, strips - done));
-    TRY(launch(launch_config(queue, grid, dim3(kStripChunks, kStripRows)), sum_columns_kernel,
-               job->sum, job->in, job->scale, done));
+/* Each row of `sum` takes one band of `in`, whose elements are of type T. */
+template <class T>
+__global__ void __launch_bounds__(kStripChunks *kStripRows, 2)
+    sum_columns_kernel(const tilemlp_sum sum, const tilemlp_matrix in, float scale, bool whole) {
+  __shared__ float partial[kStripRows][kStripCols + 1];
+  const int64_t bands = sum.out.rows;
+  const auto strips = ceil_div<int64_t>(in.cols, kStripCols);
+  for (int64_t item = blockIdx.x; item < bands * strips; item += gridDim.x) {
+    const int64_t band = item / strips;
+    const int64_t left = item % strips * kStripCols;
+    const int64_t row = (band * kStripRows) + threadIdx.y;
+    const int64_t col = left + (int64_t{threadIdx.x} * kChunk);
+    float totals[kChunk] = {};
+    if (whole && col < in.cols) {
+      add_rows<T, true>(in, row, bands * kStripRows, col, totals);
+    } else if (col < in.cols) {
+      add_rows<T, false>(in, row, bands * kStripRows, col, totals);
+    }
+    for (int i = 0; i < kChunk; i++) partial[threadIdx.y][(threadIdx.x * kChunk) + i] = totals[i];
+    __syncthreads();
+
+    const unsigned mine = (threadIdx.y * kStripChunks) + threadIdx.x;
+    if (mine < kStripCols && left + mine < in.cols) {
+      float total[1] = {};
+      for (const auto &one_row : partial) total[0] += one_row[mine];
+      total[0] *= scale;
+      add_to_sum(sum, band, left + mine, total);
+    }
+    __syncthreads();
   }
-  return nullptr;
+}
+
+template <class T>
+const char *sum_bands(const tilemlp_queue *queue, const tilemlp_sum &sum, const tilemlp_matrix &in,
+                      float scale) {
+  const int64_t items = sum.out.rows * ceil_div<int64_t>(in.cols, kStripCols);
+  return launch(launch_config(queue, blocks_allowed(queue, items), dim3(kStripChunks, kStripRows)),
+                sum_columns_kernel<T>, sum, in, scale, lies_in_chunks(in.data, in.stride, in.cols));
+}
+
+inline const char *sum_columns(const tilemlp_queue *queue, const tilemlp_column_sum *job) {
+  const tilemlp_matrix &in = job->in;
+  const int64_t room = (queue->staging_bytes - kBandsOffset) / int64_t{sizeof(float)};
+  const int64_t bands = std::min({kEnoughStrips / ceil_div<int64_t>(in.cols, kStripCols),
+                                  in.rows / (int64_t{8} * kStripRows), room / in.cols});
+  if (bands < 2) return sum_bands<Element>(queue, job->sum, in, job->scale);
+  tilemlp_sum staged{};
+  staged.out = {static_cast<char *>(queue->staging) + kBandsOffset, bands, in.cols, in.cols, false};
+  staged.fp32 = true;
+  TRY(sum_bands<Element>(queue, staged, in, 1));
+  return sum_bands<float>(queue, job->sum, staged.out, job->scale);
 }
 
 } // namespace

@@ -25,6 +25,9 @@ struct State {
   unsigned fused_launches; /* so far in this call */
 #if !LAYER_FP8
   cublasHandle_t cublas;
+#if LAYER_BIAS
+  struct cublasLtContext *cublas_lt; /* or null */
+#endif
   cublasComputeType_t compute_type = CUBLAS_COMPUTE_32F;
   int64_t advised_workspace; /* what NVIDIA advises for cuBLAS on this card, in bytes */
 #endif

@@ -6,33 +6,40 @@
 
 namespace {
 
-/* Adds to column `col` of up to kRows rows. Loads come before any store and have no branch between
- * them, so that they are in flight together: past the last row they read that one again. */
-template <int kRows>
-DEVICE void add_to_sum(const tilemlp_sum &sum, int64_t top, int64_t col, float (&values)[kRows]) {
-  const auto row = [&](int i) { return min(top + i, sum.out.rows - 1); };
-  const auto carry = [&](int i) { return sum.carry + (row(i) * sum.carry_stride) + col; };
-  const auto each = [](auto body) {
-#pragma unroll
-    for (int i = 0; i < kRows; i++) body(i);
-  };
-  if (sum.add && sum.fp32) {
-    each([&](int i) { values[i] += *at<float>(sum.out, row(i), col); });
-  } else if (sum.add && sum.read_carry) {
-    each([&](int i) { values[i] += tilemlp_carry_join(*at(sum.out, row(i), col), *carry(i)); });
-  } else if (sum.add) {
-    each([&](int i) { values[i] += float(*at(sum.out, row(i), col)); });
+/* Neighbours in a row that are loaded or stored together. */
+template <class T, int kCount> struct alignas(std::min<size_t>(16, kCount * sizeof(T))) Vector {
+  T at[kCount];
+
+  static DEVICE Vector &of(T *first) { return *reinterpret_cast<Vector *>(first); }
+};
+
+/* Whether every row of a matrix can be read in whole chunks. */
+inline bool lies_in_chunks(const void *data, int64_t stride, int64_t cols) {
+  return reinterpret_cast<uintptr_t>(data) % 16 == 0 && stride % kChunk == 0 && cols % kChunk == 0;
+}
+
+/* Adds to kCount columns from `col`. More than one need a sum that lies in chunks. */
+template <int kCount>
+DEVICE void add_to_sum(const tilemlp_sum &sum, int64_t row, int64_t col, float (&values)[kCount]) {
+  using Wide = Vector<float, kCount>;
+  using Rounded = Vector<Element, kCount>;
+  using Carries = Vector<int8_t, kCount>;
+  if (sum.fp32) {
+    Wide wide = sum.add ? Wide::of(at<float>(sum.out, row, col)) : Wide{};
+    for (int i = 0; i < kCount; i++) wide.at[i] += values[i];
+    Wide::of(at<float>(sum.out, row, col)) = wide;
+    return;
   }
-  each([&](int i) {
-    if (top + i >= sum.out.rows) return;
-    if (sum.fp32) {
-      *at<float>(sum.out, row(i), col) = values[i];
-      return;
-    }
-    const Element rounded(values[i]);
-    *at(sum.out, row(i), col) = rounded;
-    if (sum.write_carry) *carry(i) = tilemlp_carry_split(values[i], rounded);
-  });
+  const int64_t carry = (row * sum.carry_stride) + col;
+  Rounded rounded = sum.add ? Rounded::of(at(sum.out, row, col)) : Rounded{};
+  Carries carries = sum.add && sum.read_carry ? Carries::of(sum.carry + carry) : Carries{};
+  for (int i = 0; i < kCount; i++) {
+    const float total = values[i] + tilemlp_carry_join(rounded.at[i], carries.at[i]);
+    rounded.at[i] = Element(total);
+    carries.at[i] = tilemlp_carry_split(total, rounded.at[i]);
+  }
+  Rounded::of(at(sum.out, row, col)) = rounded;
+  if (sum.write_carry) Carries::of(sum.carry + carry) = carries;
 }
 
 /* What is added to a sum: an fp32 matrix, or zeros where its data is null. */
@@ -44,33 +51,29 @@ struct Addend {
 #endif
 };
 
-constexpr int kMergeRows = 8;
-
+template <int kCount>
 __global__ void __launch_bounds__(kPointwiseThreads)
     merge_kernel(const tilemlp_sum sum, const Addend in) {
-  const int64_t rows = sum.out.rows;
-  for_my_elements(ceil_div<int64_t>(rows, kMergeRows), sum.out.cols, [&](int64_t nth, int64_t col) {
-    const int64_t top = nth * kMergeRows;
-    float values[kMergeRows] = {};
-    if (in.matrix.data) {
-#pragma unroll
-      for (int i = 0; i < kMergeRows; i++) {
-        values[i] = *at<float>(in.matrix, min(top + i, rows - 1), col);
-      }
-    }
+  for_my_elements(sum.out.rows, sum.out.cols / kCount, [&](int64_t row, int64_t nth) {
+    using Wide = Vector<float, kCount>;
+    const int64_t col = nth * kCount;
+    Wide values = in.matrix.data ? Wide::of(at<float>(in.matrix, row, col)) : Wide{};
 #if LAYER_BIAS
     if (in.bias) {
-#pragma unroll
-      for (float &value : values) value += in.bias_scale * float(in.bias[col]);
+      for (int i = 0; i < kCount; i++) values.at[i] += in.bias_scale * float(in.bias[col + i]);
     }
 #endif
-    add_to_sum(sum, top, col, values);
+    add_to_sum(sum, row, col, values.at);
   });
 }
 
 inline const char *merge(const tilemlp_queue *queue, const tilemlp_sum &sum, const Addend &in) {
-  return launch(over_matrix(queue, ceil_div<int64_t>(sum.out.rows, kMergeRows), sum.out.cols),
-                merge_kernel, sum, in);
+  const tilemlp_matrix &out = sum.out;
+  const bool chunks = lies_in_chunks(out.data, out.stride, out.cols) &&
+                      lies_in_chunks(sum.carry, sum.carry_stride, out.cols) &&
+                      lies_in_chunks(in.matrix.data, in.matrix.stride, out.cols);
+  return launch(over_matrix(queue, out.rows, chunks ? out.cols / kChunk : out.cols),
+                chunks ? merge_kernel<kChunk> : merge_kernel<1>, sum, in);
 }
 
 inline const char *round_into(const tilemlp_queue *queue, const tilemlp_sum *sum,

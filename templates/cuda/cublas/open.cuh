@@ -70,6 +70,9 @@ inline const char *open_library(State &state, int64_t units, int major) {
   TRY(cublasSetMathMode(state.cublas, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
   if (state.shares_card) TRY(cublasSetSmCountTarget(state.cublas, state.multiprocessors));
   state.advised_workspace = (major >= 9 ? 32 : 4) << 20;
+#if LAYER_BIAS
+  TRY(open_bias_epilogue(state));
+#endif
   load_cublas_kernels(state, units);
   return nullptr;
 }

@@ -1,51 +1,16 @@
 /* Products through cuBLAS, for any card, type and alignment. */
 #pragma once
 
-#include "cuda/common/sums.cuh"
+#include "cuda/cublas/gemm.cuh"
 
-#include <cmath>
+#if LAYER_BIAS
+#include "cuda/cublas/bias.cuh"
+#endif
 
 namespace {
 
-#if LAYER_BF16
-constexpr cudaDataType kCublasElement = CUDA_R_16BF;
-#elif LAYER_FP16
-constexpr cudaDataType kCublasElement = CUDA_R_16F;
-#else
-constexpr cudaDataType kCublasElement = CUDA_R_32F;
-#endif
-
-/* The least workspace that cuBLAS asks for. */
-constexpr int64_t kCublasBytes = 16 << 10;
-
-/* One of cuBLAS's algorithms for deep sums drops the terms after the last multiple of this
- * (versions 12.8 to 13.2). So it gets those terms in a call of their own. */
-constexpr int64_t kSafeDepth = 64;
-
-/* How many of a sum's terms go into the next call. */
-constexpr int64_t safe_depth(int64_t depth) {
-  return depth < kSafeDepth ? depth : depth - (depth % kSafeDepth);
-}
-
-inline tilemlp_matrix part_of(tilemlp_matrix m, int64_t row, int64_t rows, int64_t col,
-                              int64_t cols) {
-  m.data = m.transposed ? at(m, col, row) : at(m, row, col);
-  m.rows = rows;
-  m.cols = cols;
-  return m;
-}
-
-/* out (+)= left * right. cuBLAS is column-major, so it computes the transpose. */
-inline const char *gemm(const State &state, const tilemlp_matrix &left, const tilemlp_matrix &right,
-                        const tilemlp_matrix &out, bool fp32, bool add, float alpha = 1) {
-  const float beta = add ? 1 : 0;
-  return why_failed(cublasGemmEx_64(state.cublas, right.transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
-                                    left.transposed ? CUBLAS_OP_T : CUBLAS_OP_N, out.cols, out.rows,
-                                    left.cols, &alpha, right.data, kCublasElement, right.stride,
-                                    left.data, kCublasElement, left.stride, &beta, out.data,
-                                    fp32 ? CUDA_R_32F : kCublasElement, out.stride,
-                                    state.compute_type, CUBLAS_GEMM_DEFAULT));
-}
+/* The elements of a result that one multiprocessor makes at a time, in cuBLAS's large kernels. */
+constexpr int64_t kCublasItem = int64_t{128} * 256;
 
 #if LAYER_ADAPTER
 /* sum (+)= the part of a term that starts at (row, col). */
@@ -92,18 +57,31 @@ inline const char *multiply_directly(const tilemlp_queue *queue, const tilemlp_p
   return add_terms(queue, product, 0, 0, sum.out, sum.fp32, sum.add);
 }
 
-/* cuBLAS knows no carry, and rounds a 16-bit result in every call. So a sum that takes more than
- * one call passes through fp32 panels in the staging, after cuBLAS's own workspace. */
+/* The sides of the panel, of at most `room` elements, that covers `out` in the fewest steps. Of
+ * those it is the squarest, which reads the factors least. */
+inline tilemlp_shape panel_for(const tilemlp_matrix &out, int64_t room) {
+  const int64_t step = room < 4 * kCublasItem ? 32 : 128;
+  tilemlp_shape best{};
+  int64_t least = INT64_MAX;
+  for (int64_t cols = 2 * step; cols - (2 * step) < out.cols && cols * step <= room;
+       cols += 2 * step) {
+    const int64_t rows = std::min(room / cols / step, ceil_div(out.rows, step)) * step;
+    const int64_t cost = (ceil_div(out.rows, rows) * ceil_div(out.cols, cols) * room) + rows + cols;
+    if (cost < least) best = {rows, cols};
+    least = std::min(least, cost);
+  }
+  return best;
+}
+
+/* cuBLAS rounds a 16-bit result in every call. So a sum that takes more than one passes through
+ * fp32 panels in the staging. They are whole waves, so that no multiprocessor idles. */
 inline const char *multiply_in_panels(const tilemlp_queue *queue, const tilemlp_product &product) {
   const tilemlp_matrix &out = product.sum.out;
-  int64_t lent = queue->staging_bytes / 4;
+  const int64_t wave = state_of(queue).multiprocessors * kCublasItem;
+  const int64_t room = (queue->staging_bytes - kCublasBytes) / int64_t{sizeof(float)};
+  const auto [height, width] = panel_for(out, room < wave ? room : room - (room % wave));
+  int64_t lent = queue->staging_bytes - (height * width * int64_t{sizeof(float)});
   TRY(lend_staging(queue, lent));
-  const int64_t room = (queue->staging_bytes - lent) / int64_t{sizeof(float)};
-  const auto side = static_cast<int64_t>(std::sqrt(static_cast<double>(room)));
-  const int64_t across = ceil_div(out.cols, 2 * side);
-  const int64_t width = ceil_div<int64_t>(ceil_div(out.cols, across), kChunk) * kChunk;
-  const int64_t rows_that_fit = room / width;
-  const int64_t height = rows_that_fit - (rows_that_fit % (rows_that_fit < 256 ? kChunk : 128));
   Addend addend{};
   tilemlp_matrix &panel = addend.matrix;
   panel.data = static_cast<char *>(queue->staging) + lent;
@@ -126,20 +104,21 @@ inline const char *multiply_in_panels(const tilemlp_queue *queue, const tilemlp_
   return nullptr;
 }
 
-inline bool takes_one_call(const tilemlp_product &product) {
+inline const char *multiply_one(const tilemlp_queue *queue, const tilemlp_product &product) {
 #if LAYER_BIAS
-  if (product.bias) return false;
+  if (product.bias && !product.sum.fp32) {
+    BiasedProduct biased;
+    return biased.choose(queue, product) ? biased.multiply(queue, product)
+                                         : multiply_in_panels(queue, product);
+  }
 #endif
-  const int64_t depth = product.left[0].cols;
-  return product.terms == 1 && safe_depth(depth) == depth && !product.sum.add && !product.sum.carry;
+  return product.sum.fp32 || is_one_call(product) ? multiply_directly(queue, product)
+                                                  : multiply_in_panels(queue, product);
 }
 
 inline const char *multiply_by_library(const tilemlp_queue *queue, const tilemlp_product *products,
                                        int count) {
-  for (const tilemlp_product *product = products; product < products + count; product++) {
-    TRY(product->sum.fp32 || takes_one_call(*product) ? multiply_directly(queue, *product)
-                                                      : multiply_in_panels(queue, *product));
-  }
+  for (int i = 0; i < count; i++) TRY(multiply_one(queue, products[i]));
   return nullptr;
 }
 
