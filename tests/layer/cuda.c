@@ -18,7 +18,7 @@ enum { MAX_KERNELS = 64 };
 
 static struct notes {
   const void *loaded[MAX_KERNELS];
-  int loads, launches, launches_not_loaded, ragged_sums;
+  int loads, launches, launches_not_loaded, ragged_sums, sums_of_64;
   int64_t most_blocks, most_workspace;
   cudaError_t error_to_give;
 } seen;
@@ -58,6 +58,7 @@ cublasStatus_t __wrap_cublasGemmEx_64(cublasHandle_t handle, cublasOperation_t o
                                       const void *beta, void *c, cudaDataType c_type, int64_t ldc,
                                       cublasComputeType_t compute, cublasGemmAlgo_t algorithm) {
   seen.ragged_sums += k > 64 && k % 64 != 0;
+  seen.sums_of_64 += k == 64;
   return __real_cublasGemmEx_64(handle, op_a, op_b, m, n, k, alpha, a, a_type, lda, b, b_type, ldb,
                                 beta, c, c_type, ldc, compute, algorithm);
 }
@@ -157,6 +158,38 @@ static void cublas_gets_whole_sums_and_a_proper_workspace(void **state) {
   problem_free(&p);
 }
 
+/* Depths that are multiples of 64 take one call each, and so many rows make several bands. */
+static void a_tall_tile_of_whole_depths_is_right(void **state) {
+  (void)state;
+  if (tested_layer()->experts) skip_because("each expert's products are the dense layer's");
+  problem p = problem_draw(tested_layer(), 33 * INT64_C(64), 64, 53);
+  problem_solve(&p);
+  scenario s = usual_scenario(&p, TILEMLP_TILE_COUNT, 1);
+  run_on_each_path(&p, s);
+  add_all(&s);
+  s.multiprocessors = 3;
+  run_on_each_path(&p, s);
+  problem_free(&p);
+}
+
+/* These programs link with -lcublas alone, as a user's may. */
+static void a_bias_goes_to_cublas_lt(void **state) {
+  const variant *layer = tested_layer();
+  if (!layer->bias || layer->fp8 || layer->output_scale || has_adapters(layer) || layer->experts ||
+      layer->hidden % 8) {
+    skip_because("cuBLASLt is for a dense layer's unscaled biases, on aligned rows");
+  }
+  problem p = problem_draw(layer, 128, 64, 59);
+  scenario s = usual_scenario(&p, TILEMLP_TILE_COUNT, 1);
+  s.options.path = TILEMLP_PATH_LIBRARY;
+  trial t = trial_open(&p, s);
+  forget(state);
+  trial_forward(&t);
+  assert_int_equal(seen.sums_of_64, 0);
+  trial_close(&t);
+  problem_free(&p);
+}
+
 static void names_why_a_kernel_does_not_load(void **state) {
   (void)state;
   const cudaError_t errors[] = {cudaErrorMemoryAllocation, cudaErrorUnsupportedPtxVersion,
@@ -181,6 +214,8 @@ int test_cuda(void) {
       NOTED_TEST(launches_only_kernels_that_its_context_loaded),
       NOTED_TEST(no_grid_has_more_blocks_than_the_multiprocessors_allowed),
       NOTED_TEST(cublas_gets_whole_sums_and_a_proper_workspace),
+      NOTED_TEST(a_tall_tile_of_whole_depths_is_right),
+      NOTED_TEST(a_bias_goes_to_cublas_lt),
       NOTED_TEST(names_why_a_kernel_does_not_load),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
