@@ -79,7 +79,9 @@ inline const char *fill_state(State &state, const tilemlp_config *config, tileml
 
   TRY(load(merge_kernel<1>));
   TRY(load(merge_kernel<kChunk>));
-#if LAYER_BIAS
+#if LAYER_BIAS && LAYER_EXPERTS
+  TRY(load(sum_columns_kernel));
+#elif LAYER_BIAS
   TRY(load(sum_columns_kernel<Element>));
   TRY(load(sum_columns_kernel<float>));
 #endif
@@ -93,7 +95,7 @@ inline const char *fill_state(State &state, const tilemlp_config *config, tileml
   TRY(load_nf4_kernels());
 #endif
 #if !LAYER_FP8
-  TRY(open_library(state, config->intermediate, major));
+  TRY(open_library(state, major));
 #endif
   device->state = &state;
 #if LAYER_CAN_FUSE

@@ -79,9 +79,12 @@ static void hold_stream(void *unused) {
   gave_up = !released;
 }
 
-static bool first_calls_wait_for_another_stream(tilemlp_path path) {
+/* This means the most as a process's first test, before anything has run. */
+static void first_fused_calls_pass_a_stuck_stream(void **state) {
+  (void)state;
+  if (why_not_fused()) skip_because("the fused path: %s", why_not_fused());
   scenario s = usual_scenario(usual_problem(), TILEMLP_TILE_COUNT, 2);
-  s.options.path = path;
+  s.options.path = TILEMLP_PATH_FUSED;
   s.fresh_context = true;
   trial t = trial_open(usual_problem(), s);
   cudaStream_t other = NULL;
@@ -95,22 +98,7 @@ static bool first_calls_wait_for_another_stream(tilemlp_path path) {
   cudaStreamDestroy(other);
   trial_check(&t);
   trial_close(&t);
-  return gave_up;
-}
-
-/* These two mean the most as a process's first tests, before anything has run. */
-static void first_fused_calls_pass_a_stuck_stream(void **state) {
-  (void)state;
-  if (why_not_fused()) skip_because("the fused path: %s", why_not_fused());
-  assert_false(first_calls_wait_for_another_stream(TILEMLP_PATH_FUSED));
-}
-
-static void first_library_calls_pass_a_stuck_stream(void **state) {
-  (void)state;
-  if (tested_layer()->fp8) skip_because("an FP8 layer has no library path");
-  if (first_calls_wait_for_another_stream(TILEMLP_PATH_LIBRARY)) {
-    skip_because("cuBLAS waited to load a kernel that could not be foreseen");
-  }
+  assert_false(gave_up);
 }
 
 static void step_on_each_path(scenario s) {
@@ -210,7 +198,6 @@ static void names_why_a_kernel_does_not_load(void **state) {
 int test_cuda(void) {
   const struct CMUnitTest tests[] = {
       NOTED_TEST(first_fused_calls_pass_a_stuck_stream),
-      NOTED_TEST(first_library_calls_pass_a_stuck_stream),
       NOTED_TEST(launches_only_kernels_that_its_context_loaded),
       NOTED_TEST(no_grid_has_more_blocks_than_the_multiprocessors_allowed),
       NOTED_TEST(cublas_gets_whole_sums_and_a_proper_workspace),

@@ -21,11 +21,10 @@ namespace {
 
 inline const char *open_bias_epilogue(State &state) {
   const auto all = [](auto *...functions) { return (... && functions); };
-  const bool linked =
-      all(cublasLtCreate, cublasLtDestroy, cublasLtMatmul, cublasLtMatmulAlgoGetHeuristic,
-          cublasLtMatmulDescInit_internal, cublasLtMatmulDescSetAttribute,
-          cublasLtMatmulPreferenceInit_internal, cublasLtMatmulPreferenceSetAttribute,
-          cublasLtMatrixLayoutInit_internal);
+  const bool linked = all(cublasLtCreate, cublasLtDestroy, cublasLtMatmul,
+                          cublasLtMatmulAlgoGetHeuristic, cublasLtMatmulDescInit_internal,
+                          cublasLtMatmulDescSetAttribute, cublasLtMatmulPreferenceInit_internal,
+                          cublasLtMatmulPreferenceSetAttribute, cublasLtMatrixLayoutInit_internal);
   return linked ? why_failed(cublasLtCreate(&state.cublas_lt)) : nullptr;
 }
 

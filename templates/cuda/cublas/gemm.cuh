@@ -54,11 +54,10 @@ inline tilemlp_matrix part_of(tilemlp_matrix m, int64_t row, int64_t rows, int64
 inline const char *gemm(const State &state, const tilemlp_matrix &left, const tilemlp_matrix &right,
                         const tilemlp_matrix &out, bool fp32, bool add, float alpha = 1) {
   const float beta = add ? 1 : 0;
-  return why_failed(cublasGemmEx_64(state.cublas, operation_on(right),
-                                    operation_on(left), out.cols, out.rows,
-                                    left.cols, &alpha, right.data, kCublasElement, right.stride,
-                                    left.data, kCublasElement, left.stride, &beta, out.data,
-                                    fp32 ? CUDA_R_32F : kCublasElement, out.stride,
+  return why_failed(cublasGemmEx_64(state.cublas, operation_on(right), operation_on(left), out.cols,
+                                    out.rows, left.cols, &alpha, right.data, kCublasElement,
+                                    right.stride, left.data, kCublasElement, left.stride, &beta,
+                                    out.data, fp32 ? CUDA_R_32F : kCublasElement, out.stride,
                                     state.compute_type, CUBLAS_GEMM_DEFAULT));
 }
 
