@@ -138,6 +138,9 @@ describe("a config.json", function()
   it("of a quantised checkpoint gets a note", function()
     write("llama", SIZES .. ', "quantization_config": {"quant_method": "awq", "bits": 4}')
     support.contains(scratch:succeeds("tilemlp import ."), 'quantization_config ("awq")')
+    local nf4 = '"quant_method": "bitsandbytes", "load_in_4bit": true, "bnb_4bit_quant_type": "nf4"'
+    write("llama", SIZES .. ', "quantization_config": {' .. nf4 .. "}")
+    support.contains(scratch:succeeds("tilemlp import ."), 'add weights = "nf4"')
   end)
 
   it("whose layers differ is refused until --set chooses", function()

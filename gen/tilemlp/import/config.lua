@@ -228,10 +228,10 @@ local function quantization_note(config)
   local settings = config.quantization_config or config.compression_config
   local method = type(settings) == "table" and settings.quant_method
   local named = type(method) == "string" and " (" .. text.describe(method) .. ")" or ""
-  return settings
-    and "The checkpoint has a quantization_config"
-      .. named
-      .. ". This layer takes plain weights in its dtype, so dequantise them first."
+  local is_nf4 = method and settings.load_in_4bit and settings.bnb_4bit_quant_type == "nf4"
+  local advice = is_nf4 and 'To read its NF4 weights in place, add weights = "nf4".'
+    or "This layer takes plain weights in its dtype, so dequantise them first."
+  return settings and "The checkpoint has a quantization_config" .. named .. ". " .. advice
 end
 
 local BLANK_SPEC = [[
