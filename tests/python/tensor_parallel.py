@@ -6,6 +6,7 @@ Each case is compared with the unpatched model under the same plan, and with one
 import collections
 import copy
 import functools
+import inspect
 import tempfile
 import warnings
 
@@ -176,9 +177,23 @@ def local(tensor):
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def load(kind, folder, options):
+    """transformers 5.17 applies either its tp_plan or FSDP2, and leaves the other to its user."""
+    from transformers.distributed import DistributedConfig
+
+    config = DistributedConfig(**options)
+    takes_a_mesh = "device_mesh" in inspect.signature(kind.prepare_distribute_model).parameters
+    if config.fsdp_size == 1 or not takes_a_mesh:
+        return kind.from_pretrained(folder, distributed_config=config)
+    mesh = mesh_of(config.tp_size)
+    model = kind.from_pretrained(folder, distributed_config=config, device_mesh=mesh["tensor"])
+    for unit in (*model.model.layers, model):
+        fully_shard(unit, mesh=mesh["data"])
+    return model
+
+
 def by_transformers(slices, family="Llama", packed=False):
     import transformers
-    from transformers.distributed import DistributedConfig
 
     sizes = {"hidden_size": HIDDEN, "intermediate_size": slices * UNITS, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4, "vocab_size": 32}
@@ -191,8 +206,7 @@ def by_transformers(slices, family="Llama", packed=False):
     with tempfile.TemporaryDirectory() as folder:
         alone.config.save_pretrained(folder)
         torch.save(alone.state_dict(), f"{folder}/pytorch_model.bin")
-        load = functools.partial(type(alone).from_pretrained, folder)
-        model, plain = (load(distributed_config=DistributedConfig(**options)) for _ in range(2))
+        model, plain = (load(type(alone), folder, options) for _ in range(2))
     report = tilemlp.patch(model, rows=8)
     ids = torch.randint(32, (2, TOKENS)).to(DEVICE)
     with warnings.catch_warnings():
