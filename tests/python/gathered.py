@@ -1,7 +1,7 @@
-"""The ranks of test_gather_ranks.py: `python gathered.py FOLDER`.
+"""The ranks of test_gather_ranks.py.
 
-It starts four ranks, on gloo or sharing a card over NCCL. Each case runs on the first few of them,
-and leaves a verdict for each. The references stay on the CPU, and `fully_shard` moves the rest.
+There are four, on gloo or sharing a card over NCCL. Each case runs on the first few of them, and
+leaves a verdict for each. The references stay on the CPU, and `fully_shard` moves the rest.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import io
 import itertools
 import json
 import os
-import sys
+import tempfile
 import traceback
 from pathlib import Path
 from unittest import mock
@@ -331,7 +331,8 @@ def distributed_checkpoint(mesh, format):
     whole = Model()
     model, plain = copy.deepcopy(whole), shard(Model(), mesh)
     tilemlp.quantize_gather(model, format)
-    where = {"checkpoint_id": Path(sys.argv[1], format), "process_group": mesh.get_group()}
+    folder = Path(tempfile.gettempdir(), format)
+    where = {"checkpoint_id": folder, "process_group": mesh.get_group()}
     dcp.save(shard(model, mesh).state_dict(), **where)
     dcp.load(plain.state_dict(), **where)
     assert_equal(full_state(plain).state_dict(), whole.state_dict())
@@ -419,14 +420,18 @@ def new_group(size):
     return dist.new_group(list(range(size)), TIMEOUT, "nccl" if DEVICE == "cuda" else "gloo")
 
 
-def main(rank, folder):
+def main(folder, rank):
+    tempfile.tempdir = folder  # which the ranks share
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     if DEVICE == "cuda":
         support.share_the_card(rank)
+    else:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     dist.init_process_group("gloo", f"file://{folder}/store", 3 * TIMEOUT, RANKS, rank)
     # On gloo a group for each case, so that a rank that fails ends only that one for its peers.
     # NCCL's take seconds to connect.
     group_of = functools.cache(new_group) if DEVICE == "cuda" else new_group
+    gc.freeze()
     verdicts = {}
     for name, (check, format, size) in CASES.items():
         group = group_of(size)
@@ -440,11 +445,3 @@ def main(rank, folder):
             Path(folder, f"{rank}.json").write_text(json.dumps(verdicts))
         dist.barrier()
     os._exit(0)  # without waiting for NCCL to take its groups apart
-
-
-if __name__ == "__main__":
-    # Forked, since importing PyTorch four times would take longer than all the cases. CUDA does
-    # not survive that.
-    gc.freeze()
-    method = "spawn" if DEVICE == "cuda" else "fork"
-    torch.multiprocessing.start_processes(main, (sys.argv[1],), RANKS, start_method=method)
