@@ -12,9 +12,11 @@
 #include <stdio.h>
 #include <string.h>
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): `weight` is declared here. */
 #define FOR_EACH_ADAPTER(p, weight)                                                                \
   for (int weight = 0; (weight) <= TILEMLP_DOWN; ++(weight))                                       \
     if ((p)->layer->ranks[weight])
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 static const variant *adapted_layer(void) {
   if (!has_adapters(tested_layer())) skip_because("the layer has no adapters");

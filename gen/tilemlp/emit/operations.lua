@@ -100,8 +100,7 @@ function leading.product(program, product)
     fields[6] = { "bias_scale", text.c_float(product.scale) }
   end
   for i, term in ipairs(product.thin_terms or {}) do
-    local operands = table.concat({ term[1], term[2], term.mask or "{0}" }, ", ")
-    fields[#fields + 1] = { ("thin[%d]"):format(i - 1), "{" .. operands .. "}" }
+    fields[#fields + 1] = { ("thin[%d]"):format(i - 1), { term[1], term[2], term.mask or "{0}" } }
   end
   return fields
 end

@@ -82,14 +82,19 @@ end
 ---@return string[]
 function Printer:launch(node, guarded, width)
   local arguments = {}
-  for i, argument in ipairs(node.arguments) do
+  for _, argument in ipairs(node.arguments) do
     local names = {}
     for j, operation in ipairs(argument) do
       names[j] = operation.name
     end
-    local list = names[2] and argument[1].batched and "LIST(" .. argument[1].struct .. ", "
-    arguments[i] = names[2] and (list or "PRODUCTS(") .. table.concat(names, ", ") .. ")"
-      or (names[1] and "&" .. names[1] or "NULL")
+    if names[2] and argument[1].batched then -- a long list, which may be broken anywhere
+      names[1], names[#names] =
+        "LIST(" .. argument[1].struct .. ", " .. names[1], names[#names] .. ")"
+      c.append(arguments, names)
+    else
+      arguments[#arguments + 1] = names[2] and "PRODUCTS(" .. table.concat(names, ", ") .. ")"
+        or (names[1] and "&" .. names[1] or "NULL")
+    end
   end
   local multiplies = node.kernel == "multiply" or (node.arguments[1][1] or {}).batched
   arguments[#arguments + 1] = multiplies and ("%d"):format(#node.arguments[1]) or nil

@@ -3,11 +3,11 @@
 
 #include "cuda/common/pointwise.cuh"
 
-DEVICE float exact_product(float a, float b) {
+static DEVICE float exact_product(float a, float b) {
   return __fmul_rn(a, b);
 }
 
-DEVICE float exact_sum(float a, float b) {
+static DEVICE float exact_sum(float a, float b) {
   return __fadd_rn(a, b);
 }
 

@@ -6,18 +6,15 @@
 #if LAYER_BIAS
 #include "cuda/cublas/bias.cuh"
 #endif
+#if LAYER_ADAPTER
+#include "cuda/cublas/thin_terms.cuh"
+#endif
 
 namespace {
 
 /* The elements of a result that one multiprocessor makes at a time, in cuBLAS's large kernels. */
 constexpr int64_t kCublasItem = int64_t{128} * 256;
 
-#if LAYER_ADAPTER
-/* sum (+)= the part of a term that starts at (row, col). */
-inline const char *add_thin_term(const tilemlp_queue *queue, const tilemlp_thin_term &whole,
-                                 int64_t row, int64_t col, const tilemlp_sum &sum);
-
-#endif
 /* out (+)= the part of a product that starts at (row, col). */
 inline const char *add_terms(const tilemlp_queue *queue, const tilemlp_product &product,
                              int64_t row, int64_t col, const tilemlp_matrix &out, bool fp32,

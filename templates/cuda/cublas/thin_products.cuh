@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "cuda/cublas/thin_terms.cuh"
+#include "cuda/cublas/products.cuh"
 
 namespace {
 

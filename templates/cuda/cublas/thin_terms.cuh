@@ -4,23 +4,15 @@
  * rounds it, but only to its own size, so a small update is not lost. */
 #pragma once
 
-#include "cuda/cublas/products.cuh"
+#include "cuda/cublas/gemm.cuh"
 
 #include "adapters/mask.h"
 
 namespace {
 
-DEVICE void add_chunk(const tilemlp_sum &sum, int64_t row, int64_t col,
-                      const float (&values)[kChunk]) {
-  Element *to = at(sum.out, row, col);
-  const bool is_whole = col + kChunk <= sum.out.cols && reinterpret_cast<uintptr_t>(to) % 16 == 0;
-  if (is_whole && !sum.fp32 && !sum.add) {
-    Chunk rounded;
-#pragma unroll
-    for (int i = 0; i < kChunk; i += 2) rounded.set_pair(i, values[i], values[i + 1]);
-    store_chunk(to, rounded);
-    return;
-  }
+/* For a sum that does not lie in chunks. */
+DEVICE void add_one_by_one(const tilemlp_sum &sum, int64_t row, int64_t col,
+                           const float (&values)[kChunk]) {
 #pragma unroll
   for (int i = 0; i < kChunk; i++) {
     float value[] = {values[i]};
@@ -33,7 +25,7 @@ constexpr int kTermRows = 4;
 
 /* cuBLAS knows no mask. A term is only a rank deep, so plain arithmetic will do. */
 __global__ void __launch_bounds__(kPointwiseThreads)
-    thin_term_kernel(const tilemlp_sum sum, const tilemlp_thin_term term) {
+    thin_term_kernel(const tilemlp_sum sum, const tilemlp_thin_term term, bool in_chunks) {
   const tilemlp_matrix &out = sum.out;
   const auto multiply = [&](int64_t nth, int64_t chunk) {
     const int64_t top = nth * kTermRows;
@@ -56,13 +48,18 @@ __global__ void __launch_bounds__(kPointwiseThreads)
       for (int i = 0; i < kChunk; i++) {
         if (mask_drops(&term.mask, key, col + i)) totals[r][i] = 0;
       }
-      add_chunk(sum, top + r, col, totals[r]);
+      if (in_chunks) {
+        add_to_sum(sum, top + r, col, totals[r]);
+      } else {
+        add_one_by_one(sum, top + r, col, totals[r]);
+      }
     }
   };
   for_my_elements(ceil_div<int64_t>(out.rows, kTermRows), ceil_div<int64_t>(out.cols, kChunk),
                   multiply);
 }
 
+/* sum (+)= the part of a term that starts at (row, col). The sum has no carry. */
 inline const char *add_thin_term(const tilemlp_queue *queue, const tilemlp_thin_term &whole,
                                  int64_t row, int64_t col, const tilemlp_sum &sum) {
   const tilemlp_matrix &out = sum.out;
@@ -75,7 +72,7 @@ inline const char *add_thin_term(const tilemlp_queue *queue, const tilemlp_thin_
   }
   return launch(over_matrix(queue, ceil_div<int64_t>(out.rows, kTermRows),
                             ceil_div<int64_t>(out.cols, kChunk)),
-                thin_term_kernel, sum, term);
+                thin_term_kernel, sum, term, lies_in_chunks(out.data, out.stride, out.cols));
 }
 
 } // namespace
