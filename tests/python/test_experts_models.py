@@ -196,6 +196,25 @@ def test_precompile_finds_the_bundle_without_weights(monkeypatch):
     train_step(twins(build("gpt_oss"))[0])
 
 
+@pytest.mark.host
+def test_ligers_experts_are_taken_over():
+    swiglu = pytest.importorskip("liger_kernel.transformers.swiglu")
+    plain = one_module()
+    module = swiglu.LigerExperts(plain.config)
+    module.load_state_dict(plain.state_dict())
+    report, inputs = tilemlp.patch(module), (tokens(9), *routing(9))
+    assert_same(step(module, *inputs), step(plain, *inputs))
+    assert paths_taken(report) == {"generated"}
+
+
+@pytest.mark.host
+def test_fp8_leaves_experts_to_a_patch_of_their_own():
+    model = build("qwen2_moe").bfloat16()
+    with pytest.warns(UserWarning, match="routed experts have no FP8 kernels"):
+        assert list(tilemlp.patch(model, compute="fp8").skipped) == list(experts_of(model))
+    assert all(tilemlp.patch(one).generated == [""] for one in experts_of(model).values())
+
+
 class Experts(nn.Module):
     """As a model outside transformers might write them."""
 
