@@ -2,12 +2,14 @@
 
 import copy
 import io
+from types import SimpleNamespace
 
 import pytest
 import tilemlp
 import torch
 from support import HIDDEN, Gated, assert_same, step, with_lora
 from test_models import build
+from tilemlp._gathering import fp8
 from torch import nn
 
 pytestmark = pytest.mark.host
@@ -134,3 +136,16 @@ def test_refuses_other_weights_and_changes_nothing():
 def test_warns_when_there_is_no_mlp():
     with pytest.warns(UserWarning, match="found no MLP in this Linear"):
         assert tilemlp.quantize_gather(nn.Linear(4, 4), "fp8") == []
+
+
+@pytest.mark.parametrize("format", fp8.FORMATS)
+def test_a_weight_of_zeros_survives_flushed_denormals(monkeypatch, format):
+    monkeypatch.setattr(fp8.dist, "all_reduce", lambda *_: None)
+    monkeypatch.setattr(fp8.dist, "all_gather_into_tensor", lambda to, own, _: to.copy_(own))
+    recipe, zeros = fp8.FORMATS[format], torch.zeros(2, 64)
+    torch.set_flush_denormal(True)
+    try:
+        widened = recipe.widen(*recipe.quantize(zeros, SimpleNamespace(size=lambda: 1)))
+    finally:
+        torch.set_flush_denormal(False)
+    assert widened.equal(zeros)

@@ -231,6 +231,11 @@ def test_scripted_modules():
     assert paths_taken(report) == {"generic"} and model.act.training
 
 
+def test_pytorchs_own_encoder_is_told_why():
+    with pytest.warns(UserWarning, match="TransformerEncoderLayer calls linear1 and linear2"):
+        tilemlp.patch(nn.TransformerEncoderLayer(HIDDEN, 4, UNITS))
+
+
 def test_bert_is_told_why():
     model = transformers.BertModel(transformers.BertConfig(**SIZES, intermediate_size=UNITS))
     why = "not a module of its own: BertLayer calls intermediate.dense and output.dense"

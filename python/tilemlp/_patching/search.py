@@ -80,7 +80,8 @@ class Search:
             return any(found)
         widens = any(shape.units > shape.hidden for shape in shapes[:1])
         count = len(structure.all_linears(module))
-        is_alone = widens and count <= 3
+        has_mixer = any(_mixes_tokens(*child) for child in module.named_children())
+        is_alone = widens and count <= 3 and not has_mixer
         if count == 1:  # half of an MLP at most, so its parent has the say
             return False
         if is_named or (is_alone and not _mixes_tokens(name, module)):
