@@ -1,91 +1,81 @@
-/* An adapter's term in a product: low * factor, as more steps after an item's main loop.
+/* Adapters' terms in a product: low * factor, as more steps after an item's main loop.
  *
- * A step takes a stage of the same ring, and one slice of the rank. So rank 16 costs a quarter of
- * an ordinary step's arithmetic. */
+ * A step takes a stage of the same ring, and one slice of one term's rank. So rank 16 costs a
+ * quarter of an ordinary step's arithmetic. */
 #pragma once
 
 #include "cuda/sm90/adapters/boxes.cuh"
 
 namespace {
 
-struct ThinTerm {
-  CUtensorMap low, factor;
-  tilemlp_mask mask;
-  int steps; /* none where the product has no such term */
+struct ThinTerms {
+  struct Term {
+    CUtensorMap low, factor;
+    tilemlp_mask mask;
+  };
 
-  const char *fill(const tilemlp_queue *queue, const tilemlp_thin_term &term) {
-    if (!term.low.data) return nullptr;
-    mask = term.mask;
-    steps = ceil_div(static_cast<int>(term.low.cols), kRankSlice);
-    TRY(map_16_bit(queue, term.low, kBox, &low));
-    return map_16_bit(queue, term.factor, kRankSlice, &factor);
+  Term terms[2];
+  int first_steps, steps; /* of the first term, and of both */
+
+  /* A term without data has no steps. */
+  const char *fill(const tilemlp_queue *queue, int index, const tilemlp_thin_term &from) {
+    if (!from.low.data) return nullptr;
+    steps += ceil_div(static_cast<int>(from.low.cols), kRankSlice);
+    if (index == 0) first_steps = steps;
+    terms[index].mask = from.mask;
+    TRY(map_16_bit(queue, from.low, kBox, &terms[index].low));
+    return map_16_bit(queue, from.factor, kRankSlice, &terms[index].factor);
   }
 
-  /* The factor's columns from `col` on go to one of kShares equal shares of an item, and zeros from
-   * past the rank go to the rest. A wgmma on only some of the accumulators would be shorter, but
-   * makes the compiler serialise the main loop. */
-  template <int kCols, int kShares = 1>
-  DEVICE void produce(Producer &producer, int row, int col, int share = 0) const {
+  /* With two shares, each term is for its own half of the item's columns, and zeros from past the
+   * rank go to the other half. A wgmma on only some of the accumulators would be shorter, but makes
+   * the compiler serialise the main loop. */
+  template <int kCols, int kShares> DEVICE void produce(Producer &producer, int row, int col) const {
     constexpr int kBoxes = ceil_div(kCols, kBox), kEach = kBoxes / kShares;
+    constexpr int kPastTheRank = ceil_div(LAYER_MAX_RANK, kRankSlice) * kRankSlice;
     ptx::wait_for_previous_grid(); /* which may still be writing `low` */
 #pragma unroll 1
-    for (int step = 0; step < steps; step++, producer.ring.count++) {
-      const Ring &ring = producer.ring;
+    for (int step = 0; step < steps; step++) {
+      const Ring ring{producer.ring.count++};
+      const int index = step >= first_steps;
+      const int rank = (index ? step - first_steps : step) * kRankSlice;
       ptx::barrier_wait(ring.empty(), ring.parity() ^ 1);
-      if (!ptx::elect()) continue;
-      ptx::arrive_expecting(ring.full(), (kLeftBoxes * kBoxBytes) + (kBoxes * kFactorBoxBytes));
+      if (ptx::elect()) {
+        ptx::arrive_expecting(ring.full(), (kLeftBoxes * kBoxBytes) + (kBoxes * kFactorBoxBytes));
 #pragma unroll
-      for (int i = 0; i < kLeftBoxes; i++) {
-        ptx::tma_load(ring.tiles() + (i * kBoxBytes), &low, step * kRankSlice, row + (i * kBox),
-                      ring.full());
-      }
+        for (int i = 0; i < kLeftBoxes; i++) {
+          ptx::tma_load(ring.tiles() + (i * kBoxBytes), &terms[index].low, rank, row + (i * kBox),
+                        ring.full());
+        }
 #pragma unroll
-      for (int i = 0; i < kBoxes; i++) {
-        ptx::tma_load(factor_box(ring, i), &factor, col + (i % kEach * kBox),
-                      (i / kEach == share ? step : steps) * kRankSlice, ring.full());
+        for (int i = 0; i < kBoxes; i++) {
+          const bool own = kShares == 1 || i / kEach == index;
+          ptx::tma_load(factor_box(ring, i), &terms[index].factor, col + (i % kEach * kBox),
+                        own ? rank : kPastTheRank, ring.full());
+        }
       }
     }
   }
 
-  template <int kCount> DEVICE void add(Consumer &consumer, float (&sums)[kCount]) const {
-    each_step(consumer, [&] { multiply(consumer, 0, sums, true); });
-  }
-
-  /* Under dropout the term passes through registers of its own, a box at a time. There are some to
-   * spare just now, since the epilogue has finished with the item before. */
-  template <int kCount>
-  DEVICE void add_masked(Consumer &consumer, const Item &item, float (&sums)[kCount]) const {
-    if (!mask.threshold) return add(consumer, sums);
-    each_step(consumer, [&] {
-      const int row = Corner::of(consumer, item).patch(0).row;
-      const uint64_t keys[] = {mask_key(&mask, row), mask_key(&mask, row + kPatchRows)};
-      const uint32_t first_pair = ((mask.col + item.col) / 2) + (ptx::lane() % 4);
-#pragma unroll
-      for (int first = 0; first < kCount; first += kBox / 2) {
-        Accumulators<kBox> term;
-        multiply(consumer, first / (kBox / 2), term, false);
-#pragma unroll
-        for (int i = 0; i < kBox / 2 && first + i < kCount; i++) {
-          const uint32_t bits = mask_bits(keys[i / 2 % 2], first_pair + first + (i / 4 * 4));
-          if (keeps(mask, bits, i % 2)) sums[first + i] += term[i];
-        }
+  template <bool kMayBeMasked, int kCount>
+  DEVICE void add(Consumer &consumer, const Item &item, float (&sums)[kCount]) const {
+#pragma unroll 1
+    for (int step = 0; step < steps; step++) {
+      const tilemlp_mask &mask = terms[step >= first_steps].mask;
+      ptx::barrier_wait(consumer.ring.full(), consumer.ring.parity());
+      if (kMayBeMasked && mask.threshold) {
+        add_masked(consumer, item, mask, sums);
+      } else {
+        multiply(consumer, 0, sums, true);
       }
-    });
+      consumer.ring.count++;
+      consumer.release_previous();
+    }
   }
 
 private:
   static DEVICE uint32_t factor_box(const Ring &ring, int box) {
     return ring.tiles() + (kLeftBoxes * kBoxBytes) + (box * kFactorBoxBytes);
-  }
-
-  template <class Body> DEVICE void each_step(Consumer &consumer, Body body) const {
-#pragma unroll 1
-    for (int step = 0; step < steps; step++) {
-      ptx::barrier_wait(consumer.ring.full(), consumer.ring.parity());
-      body();
-      consumer.ring.count++;
-      consumer.release_previous();
-    }
   }
 
   template <int kCount>
@@ -99,61 +89,71 @@ private:
     ptx::wgmma_wait<0>();
     pin_all(sums);
   }
+
+  /* Under dropout a term passes through registers of its own, a box at a time. There are some to
+   * spare just now, since the epilogue has finished with the item before. */
+  template <int kCount>
+  static DEVICE void add_masked(const Consumer &consumer, const Item &item,
+                                const tilemlp_mask &mask, float (&sums)[kCount]) {
+    const int row = Corner::of(consumer, item).patch(0).row;
+    const uint64_t keys[] = {mask_key(&mask, row), mask_key(&mask, row + kPatchRows)};
+    const uint32_t first_pair = ((mask.col + item.col) / 2) + (ptx::lane() % 4);
+#pragma unroll
+    for (int first = 0; first < kCount; first += kBox / 2) {
+      Accumulators<kBox> term;
+      multiply(consumer, first / (kBox / 2), term, false);
+#pragma unroll
+      for (int i = 0; i < kBox / 2 && first + i < kCount; i++) {
+        const uint32_t bits = mask_bits(keys[i / 2 % 2], first_pair + first + (i / 4 * 4));
+        if (keeps(mask, bits, i % 2)) sums[first + i] += term[i];
+      }
+    }
+  }
 };
 
 /* The terms of kCount products that share an item, side by side. Only dA's has a mask. */
-template <int kCount, bool kMasked> struct SideBySideTerms {
-  ThinTerm terms[kCount];
+template <int kCount, bool kMayBeMasked> struct SideBySideTerms {
+  ThinTerms terms;
 
   const char *fill(const tilemlp_queue *queue, const tilemlp_product *products) {
-    for (int i = 0; i < kCount; i++) TRY(terms[i].fill(queue, products[i].thin[0]));
+    for (int i = 0; i < kCount; i++) TRY(terms.fill(queue, i, products[i].thin[0]));
     return nullptr;
   }
 
   DEVICE void produce(Producer &producer, int row, int col) const {
-#pragma unroll
-    for (int i = 0; i < kCount; i++) {
-      terms[i].template produce<kItemCols, kCount>(producer, row, col, i);
-    }
+    terms.produce<kItemCols, kCount>(producer, row, col);
   }
 
   DEVICE void add(Consumer &consumer, const Item &item, Accumulators<kItemCols> &sums) const {
-#pragma unroll
-    for (const ThinTerm &term : terms) {
-      kMasked ? term.add_masked(consumer, item, sums) : term.add(consumer, sums);
-    }
+    terms.add<kMayBeMasked>(consumer, item, sums);
   }
 };
 
 /* The terms of Y or dX. A launch has no more than one of the two. */
 struct SummedTerms {
-  ThinTerm terms[TILEMLP_MAX_TERMS];
-  int counts[TILEMLP_MAX_PRODUCTS]; /* for each product of the launch */
+  ThinTerms terms;
+  int product; /* its index in the launch */
 
   const char *fill(const tilemlp_queue *queue, int index, const tilemlp_product &from) {
-    for (const tilemlp_thin_term &term : from.thin) {
-      if (term.low.data) TRY(terms[counts[index]++].fill(queue, term));
-    }
+    if (from.thin[0].low.data) product = index;
+    for (int i = 0; i < TILEMLP_MAX_TERMS; i++) TRY(terms.fill(queue, i, from.thin[i]));
     return nullptr;
   }
 
   /* Other kinds of product than theirs get no code for it. */
-  template <class Kind, class Body> DEVICE void each_term(const Item &item, Body body) const {
-    if constexpr (Kind::kLeftKMajor && Kind::kCols == LAYER_KERNEL_WIDTH) {
-#pragma unroll 1
-      for (int i = 0; i < counts[item.product]; i++) body(terms[i]);
-    }
+  template <class Kind> static DEVICE constexpr bool fits() {
+    return Kind::kLeftKMajor && Kind::kCols == LAYER_KERNEL_WIDTH;
   }
 
   template <class Kind> DEVICE void produce(Producer &producer, const Item &item) const {
-    each_term<Kind>(item, [&](const ThinTerm &term) {
-      term.produce<Kind::kCols>(producer, item.row, item.col);
-    });
+    if (fits<Kind>() && item.product == product) {
+      terms.produce<Kind::kCols, 1>(producer, item.row, item.col);
+    }
   }
 
   template <class Kind>
   DEVICE void add(Consumer &consumer, const Item &item, Accumulators<Kind::kCols> &sums) const {
-    each_term<Kind>(item, [&](const ThinTerm &term) { term.add_masked(consumer, item, sums); });
+    if (fits<Kind>() && item.product == product) terms.add<true>(consumer, item, sums);
   }
 };
 
