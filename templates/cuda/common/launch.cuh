@@ -23,6 +23,9 @@ struct State {
   int multiprocessors;     /* that we may use */
   bool shares_card;        /* the caller reserved the others */
   unsigned fused_launches; /* so far in this call */
+#if LAYER_ADAPTER
+  bool follows_products; /* the last of those was of Products */
+#endif
 #if !LAYER_FP8
   cublasHandle_t cublas;
 #if LAYER_BIAS

@@ -84,6 +84,9 @@ template <int kPatches> struct Held {
 #if LAYER_ADAPTER
     fragments[kPatches - 1] = {}; /* or the compiler keeps copies of it, and spills */
 #endif
+#if LAYER_ADAPTER
+    fragments[kPatches - 1] = {}; /* or the compiler keeps copies of it, and spills */
+#endif
     return first;
   }
 };

@@ -12,6 +12,9 @@
 #endif
 
 #include <algorithm>
+#if LAYER_ADAPTER
+#include <type_traits>
+#endif
 
 namespace {
 
@@ -201,6 +204,10 @@ template <class Job> const char *load_job() {
 /* The kernels' counters, at the start of the staging. Two kernels may be at work at once. */
 constexpr int kTicketCounters = 2;
 
+#if LAYER_ADAPTER
+struct Products;
+
+#endif
 /* Starts a call. Each kernel leaves its counter at zero again. */
 inline const char *begin_on_hopper(const tilemlp_queue *queue) {
   state_of(queue).fused_launches = 0;
@@ -211,6 +218,9 @@ inline const char *begin_on_hopper(const tilemlp_queue *queue) {
 template <class Job> const char *launch_job(const tilemlp_queue *queue, Job &job) {
   State &state = state_of(queue);
   const unsigned nth = state.fused_launches++;
+#if LAYER_ADAPTER
+  state.follows_products = std::is_same_v<Job, Products>;
+#endif
 #if LAYER_EXPERTS
   const uint32_t clusters = state.multiprocessors / kClusterSize;
 #else

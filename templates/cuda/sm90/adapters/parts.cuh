@@ -6,18 +6,33 @@
 
 namespace {
 
-/* sum = `count` dense fp32 matrices of its own shape, one after another. */
+/* sum = scale * `count` dense fp32 matrices of its own shape, which lie one after another. */
 struct Parts {
-  tilemlp_sum sum;
-  const float *first;
-  uint32_t count, floats_each;
+  static constexpr int kAtOnce = 4; /* elements for each thread, if `in_chunks` */
 
-  DEVICE void add_up(uint32_t element) const {
-    float total[] = {0};
+  tilemlp_sum sum;
+  float *first;
+  float scale;
+  uint32_t count, floats_each;
+  bool in_chunks;
+
+  __host__ DEVICE uint32_t threads() const {
+    return in_chunks ? floats_each / kAtOnce : floats_each;
+  }
+
+  template <int kCount> DEVICE void add_up(uint32_t thread) const {
+    const uint32_t element = thread * kCount;
+    float totals[kCount] = {};
 #pragma unroll 8
-    for (uint32_t nth = 0; nth < count; nth++) total[0] += first[(nth * floats_each) + element];
+    for (uint32_t nth = 0; nth < count; nth++) {
+      const auto part = Vector<float, kCount>::of(first + ((nth * floats_each) + element));
+#pragma unroll
+      for (int i = 0; i < kCount; i++) totals[i] += part.at[i];
+    }
+#pragma unroll
+    for (float &total : totals) total = __fmul_rn(total, scale);
     const auto cols = static_cast<uint32_t>(sum.out.cols);
-    add_to_sum(sum, element / cols, element % cols, total);
+    add_to_sum(sum, element / cols, element % cols, totals);
   }
 };
 
@@ -28,20 +43,20 @@ struct AllParts {
 
 constexpr int kPartsThreads = 512;
 
-__global__ void __launch_bounds__(kPartsThreads, 4)
+__global__ void __launch_bounds__(kPartsThreads, 2)
     parts_kernel(const __grid_constant__ AllParts all) {
   if constexpr (kHasWgmma) {
     ptx::wait_for_previous_grid();
     ptx::admit_next_grid();
-    uint32_t element = (blockIdx.x * kPartsThreads) + threadIdx.x;
+    uint32_t thread = (blockIdx.x * kPartsThreads) + threadIdx.x;
 #pragma unroll 1
     for (int nth = 0; nth < all.count; nth++) {
       const Parts &parts = all.list[nth];
 #pragma unroll 1
-      for (; element < parts.floats_each; element += gridDim.x * kPartsThreads) {
-        parts.add_up(element);
+      for (; thread < parts.threads(); thread += gridDim.x * kPartsThreads) {
+        parts.in_chunks ? parts.add_up<Parts::kAtOnce>(thread) : parts.add_up<1>(thread);
       }
-      element -= parts.floats_each;
+      thread -= parts.threads();
     }
   }
 }

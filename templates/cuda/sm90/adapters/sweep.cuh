@@ -15,6 +15,11 @@ namespace {
 /* A gradient's sums stay in registers from one row of squares to the next, for so many columns. */
 constexpr int kMostAcross = kRankSlice < 64 ? 8 : 2;
 
+/* A `low` is summed in runs of at most so many squares, which are then added up from left to right,
+ * in registers or as parts. So a token's has the same bits however the operand is cut. */
+constexpr int kLongestRun = kRankSlice < 64 ? 8 : 16;
+constexpr bool kCanPair = kLongestRun <= kMostAcross;
+
 using ThinSums = Accumulators<kRankSlice>;
 
 /* Where one of a sweep's two products goes. It has no data if it is not wanted. */
@@ -30,7 +35,7 @@ struct ThinOutput {
                          static_cast<int>((threadIdx.x / 32 * kWarpRows) + (threadIdx.x % 32 / 4)),
                      first_rank + static_cast<int>(threadIdx.x % 4 * 2)};
 #pragma unroll
-    for (float &value : sums) value *= scale;
+    for (float &value : sums) value = __fmul_rn(value, scale);
     sum.fp32 ? store_fp32(part, mine, sums) : store_16_bit(mine, sums);
   }
 
@@ -79,7 +84,7 @@ private:
 
 /* A wide operand, cut into rectangles. All is counted in squares. */
 struct Cut {
-  int down, across, height, width;
+  int down, across, height, width, run;
   int slices; /* of the rank. Each has rectangles of its own, which meet in L2. */
 
   __host__ DEVICE int bands() const { return ceil_div(down, height); }
@@ -112,6 +117,7 @@ struct Rectangle {
 struct Sweeps {
   Sweep list[TILEMLP_MAX_BATCH];
   int count;
+  bool independent; /* of the kernel before, so that they may fill its last wave */
 
   template <class Body> DEVICE void for_my_rectangles(Body body) const {
     auto index = static_cast<int>(blockIdx.x);
@@ -275,6 +281,8 @@ DEVICE void consume_rectangle(SweepRing &ring, const Sweep &sweep, const Rectang
     Editor editor(sweep, row);
     editor.edit(ring, mine.left);
     ThinSums low = {};
+    ThinSums run;
+    int in_run = 0;
 #pragma unroll 1
     for (int col = mine.left; col < mine.right; col += kSquare) {
       const SweepRing stage{ring.count++};
@@ -284,8 +292,8 @@ DEVICE void consume_rectangle(SweepRing &ring, const Sweep &sweep, const Rectang
 #pragma unroll
       for (int i = 0; i < 2; i++) {
         if constexpr (kLow) {
-          multiply_boxes<kParts, true, true>(low, box_of(stage.square(), half, i), stage.factor(i),
-                                             true);
+          multiply_boxes<kParts, true, true>(run, box_of(stage.square(), half, i), stage.factor(i),
+                                             i > 0 || in_run > 0);
         }
         if constexpr (kGrad) {
           multiply_boxes<kParts, false, false>(grad, box_of(stage.square(), i, half), stage.thin(i),
@@ -300,11 +308,14 @@ DEVICE void consume_rectangle(SweepRing &ring, const Sweep &sweep, const Rectang
         pin_all(grad);
         columns.add((col - mine.left) / kSquare, grad);
       }
+      if (kLow && (++in_run == sweep.cut.run || col + kSquare == mine.right)) {
+        pin_all(run);
+#pragma unroll
+        for (int i = 0; i < kRankSlice / 2; i++) low[i] += run[i];
+        in_run = 0;
+      }
     }
-    if constexpr (kLow) {
-      pin_all(low);
-      sweep.low.store(mine.strip, row, mine.first_rank, low);
-    }
+    if constexpr (kLow) sweep.low.store(mine.strip, row, mine.first_rank, low);
   }
 #pragma unroll 1
   for (int col = mine.left; kGrad && col < mine.right; col += kSquare) {
@@ -324,12 +335,17 @@ DEVICE void run_sweeps(const Sweeps &sweeps) {
     ptx::publish_barriers();
   }
   __syncthreads();
-  ptx::wait_for_previous_grid();
-  ptx::admit_next_grid();
+  if (!sweeps.independent) ptx::wait_for_previous_grid();
 
   const int warp = uniform(threadIdx.x / 32);
   if (warp >= kConsumerWarps) {
     ptx::shrink_registers<40>();
+    if (warp == kConsumerWarps + 1) {
+      /* One block always waits, so that no more than two kernels ever overlap. If all did, they
+       * would keep the free multiprocessors from the blocks after them. */
+      if (blockIdx.x + 1 == gridDim.x) ptx::wait_for_previous_grid();
+      ptx::admit_next_grid();
+    }
     if (warp > kConsumerWarps) return;
     sweeps.for_my_rectangles(
         [&](const Sweep &sweep, const Rectangle &mine) { produce_rectangle(ring, sweep, mine); });
@@ -340,7 +356,7 @@ DEVICE void run_sweeps(const Sweeps &sweeps) {
         consume_rectangle<true, false>(ring, sweep, mine);
       } else if (!sweep.low.sum.out.data) {
         consume_rectangle<false, true>(ring, sweep, mine);
-      } else {
+      } else if constexpr (kCanPair) {
         consume_rectangle<true, true>(ring, sweep, mine);
       }
     });

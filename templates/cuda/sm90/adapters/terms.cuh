@@ -30,7 +30,8 @@ struct ThinTerms {
   /* With two shares, each term is for its own half of the item's columns, and zeros from past the
    * rank go to the other half. A wgmma on only some of the accumulators would be shorter, but makes
    * the compiler serialise the main loop. */
-  template <int kCols, int kShares> DEVICE void produce(Producer &producer, int row, int col) const {
+  template <int kCols, int kShares>
+  DEVICE void produce(Producer &producer, int row, int col) const {
     constexpr int kBoxes = ceil_div(kCols, kBox), kEach = kBoxes / kShares;
     constexpr int kPastTheRank = ceil_div(LAYER_MAX_RANK, kRankSlice) * kRankSlice;
     ptx::wait_for_previous_grid(); /* which may still be writing `low` */

@@ -8,11 +8,16 @@
 #include "cuda/sm90/adapters/sweep.cuh"
 
 #include <cmath>
+#include <utility>
 
 namespace {
 
 /* The parts start after the fused kernels' counters. A wave of rectangles needs about this much. */
 constexpr int64_t kPartsOffset = 256, kPartsBytesWanted = int64_t{kRankSlice} * (5 << 18);
+
+inline int64_t whole_chunks(int64_t floats) {
+  return ceil_div<int64_t>(floats, kChunk) * kChunk;
+}
 
 /* The products of one sweep. Either may be null. */
 struct ThinPair {
@@ -38,22 +43,25 @@ struct ThinPair {
     return true;
   }
 
-  /* Into even rectangles of at most `area` squares, as long as possible along what is summed. */
+  /* Into even rectangles of about `area` squares, as long as possible along what is summed. */
   Cut cut(int64_t area) const {
     const auto even = [](int length, int64_t most) {
       return ceil_div(length, ceil_div<int>(length, std::clamp<int64_t>(most, 1, length)));
     };
     const auto down = static_cast<int>(ceil_div<int64_t>(any().wide.rows, kSquare));
     const auto across = static_cast<int>(ceil_div<int64_t>(any().wide.cols, kSquare));
-    const int64_t wanted = low ? area : area / down;
-    const int width = even(across, grad ? std::min<int64_t>(wanted, kMostAcross) : wanted);
-    return {down, across, even(down, area / width), width,
-            ceil_div<int>(rank_of(any()), kRankSlice)};
+    const int run = even(across, kLongestRun);
+    int width = grad || area < across ? run : across;
+    if (!low) width = even(across, std::min<int64_t>(area / down, kMostAcross));
+    return {down,  across, even(down, area / width),
+            width, run,    ceil_div<int>(rank_of(any()), kRankSlice)};
   }
 
   int64_t parts_bytes(const Cut &cut) const {
     const auto of = [](const tilemlp_thin_product *product, int parts) {
-      return product && parts > 1 ? product->sum.out.rows * product->sum.out.cols * parts : 0;
+      return product && parts > 1
+                 ? whole_chunks(product->sum.out.rows * product->sum.out.cols * parts)
+                 : 0;
     };
     return (of(low, cut.strips()) + of(grad, cut.bands())) * int64_t{sizeof(float)};
   }
@@ -68,7 +76,7 @@ struct SweepPlan {
   SweepPlan(const tilemlp_queue *queue, const tilemlp_thin_product *products, int product_count,
             bool joins) {
     for (const tilemlp_thin_product *next = products; next < products + product_count; next++) {
-      if (joins && count > 0 && pairs[count - 1].join(*next)) continue;
+      if (kCanPair && joins && count > 0 && pairs[count - 1].join(*next)) continue;
       pairs[count++] =
           next->form == TILEMLP_LOW ? ThinPair{next, nullptr} : ThinPair{nullptr, next};
     }
@@ -76,9 +84,12 @@ struct SweepPlan {
   }
 
   void choose_area(int64_t workers, int64_t room) {
-    constexpr int kSquaresToStart = 2;
+    constexpr int kSquaresToStart = 3; /* a rectangle, or the kernel that adds up parts */
     int64_t squares = 0;
-    for (int i = 0; i < count; i++) squares += pairs[i].cut(1).rectangles();
+    for (int i = 0; i < count; i++) {
+      const Cut cut = pairs[i].cut(1);
+      squares += int64_t{cut.down} * cut.across * cut.slices;
+    }
     for (int64_t most = ceil_div(squares, workers);; most += 1 + (most / 16)) {
       int64_t rectangles = 0;
       int64_t largest = 0;
@@ -91,6 +102,7 @@ struct SweepPlan {
       }
       const double time =
           static_cast<double>(ceil_div(rectangles, workers) * (kSquaresToStart + largest)) +
+          (bytes > 0 ? kSquaresToStart : 0) +
           (2 * static_cast<double>(bytes) / static_cast<double>(kSquareBytes * workers));
       if (bytes <= room && time < cost) {
         cost = time;
@@ -115,13 +127,20 @@ struct ThinLaunch {
     if (count == 1) return to;
     const tilemlp_matrix &out = product.sum.out;
     to.part_floats = out.rows * out.cols;
-    parts.list[parts.count++] = {product.sum, free_floats, static_cast<uint32_t>(count),
-                                 static_cast<uint32_t>(to.part_floats)};
+    Parts &added = parts.list[parts.count++];
+    added = {product.sum,
+             free_floats,
+             scale,
+             static_cast<uint32_t>(count),
+             static_cast<uint32_t>(to.part_floats),
+             lies_in_chunks(out.data, out.stride, out.cols) &&
+                 lies_in_chunks(product.sum.carry, product.sum.carry_stride, out.cols)};
+    to.scale = 1;
     to.sum = {};
     to.sum.out = {free_floats, out.rows, out.cols, out.cols, false};
     to.sum.fp32 = true;
-    free_floats += count * to.part_floats;
-    threads += to.part_floats;
+    free_floats += whole_chunks(count * to.part_floats);
+    threads += added.threads();
     return to;
   }
 
@@ -180,6 +199,7 @@ inline const char *multiply_thin_on_hopper(const tilemlp_queue *queue,
   const SweepPlan apart = joined.count < count ? SweepPlan(queue, products, count, false) : joined;
   const SweepPlan &plan = joined.cost < apart.cost ? joined : apart;
   ThinLaunch job{queue, static_cast<float *>(queue->staging) + (kPartsOffset / sizeof(float))};
+  job.sweeps.independent = std::exchange(state_of(queue).follows_products, false);
   for (int i = 0; i < plan.count; i++) TRY(job.add(plan.pairs[i], plan.pairs[i].cut(plan.area)));
   return job.run();
 }
