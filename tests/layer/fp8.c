@@ -120,13 +120,10 @@ static void keeping_changes_no_bit(void **state) {
 }
 
 /* Each row of `t`'s result must be `factors[row]`, or 1, times row `first + row` of `other`'s, but
- * for the order of a sum in fp32. A thin product rounds such a sum to 16 bits, so with adapters the
- * order can cost one last place of that. */
+ * for the order of a sum in fp32. */
 static void expect_rows(const trial *t, const trial *other, int slot, int64_t first,
                         const double *factors) {
   const int64_t hidden = t->problem->layer->hidden;
-  const variant *layer = t->problem->layer;
-  const double limit = has_adapters(layer) && !factors ? unit_roundoff(layer->dtype) : 1e-6;
   float *actual = buffer_read(&t->outputs[slot], result_name(slot));
   float *before = buffer_read(&other->outputs[slot], result_name(slot));
   double *expected = allocate(hidden, sizeof *expected);
@@ -135,7 +132,7 @@ static void expect_rows(const trial *t, const trial *other, int slot, int64_t fi
       expected[i] = before[(first + row) * hidden + i] * (factors ? factors[row] : 1);
     }
     const double error = measure(actual + row * hidden, TILEMLP_FP32, expected, hidden).error;
-    if (error <= limit) continue;
+    if (error <= 1e-6) continue;
     complain("row %" PRId64 " of %s is off by %.3g", row, result_name(slot), error);
   }
   free(expected);
