@@ -52,7 +52,7 @@ struct Addend {
 };
 
 template <int kCount>
-__global__ void __launch_bounds__(kPointwiseThreads)
+__global__ void __launch_bounds__(kPointwiseThreads, 2)
     merge_kernel(const tilemlp_sum sum, const Addend in) {
   for_my_elements(sum.out.rows, sum.out.cols / kCount, [&](int64_t row, int64_t nth) {
     using Wide = Vector<float, kCount>;
