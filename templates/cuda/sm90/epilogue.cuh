@@ -81,10 +81,7 @@ template <int kPatches> struct Held {
     const uint4 first = fragments[0];
 #pragma unroll
     for (int i = 1; i < kPatches; i++) fragments[i - 1] = fragments[i];
-#if LAYER_ADAPTER
-    fragments[kPatches - 1] = {}; /* or the compiler keeps copies of it, and spills */
-#endif
-#if LAYER_ADAPTER
+#if LAYER_ADAPTER && LAYER_KERNEL_WIDTH == 256
     fragments[kPatches - 1] = {}; /* or the compiler keeps copies of it, and spills */
 #endif
     return first;

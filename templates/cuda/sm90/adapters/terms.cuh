@@ -101,7 +101,7 @@ private:
     const uint32_t first_pair = ((mask.col + item.col) / 2) + (ptx::lane() % 4);
 #pragma unroll
     for (int first = 0; first < kCount; first += kBox / 2) {
-      Accumulators<kBox> term;
+      Accumulators<kBox> term = {};
       multiply(consumer, first / (kBox / 2), term, false);
 #pragma unroll
       for (int i = 0; i < kBox / 2 && first + i < kCount; i++) {
