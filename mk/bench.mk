@@ -6,6 +6,7 @@
 # make bench-experts   on a GPU: routed experts beside SonicMoE and transformers, alone and in a model
 # make bench-model     on a GPU: a whole model's time, memory and longest sequence
 # make bench-finetune TEXT=FILE  FP8 beside bf16 in a pretrained model, which it downloads
+# make bench-finetune-lora TEXT=FILE  LoRA in that model, patched and unpatched
 
 BENCH ?= --chart docs/time-against-scratch.svg
 
@@ -21,6 +22,7 @@ NEEDS_bench-model = $(bench_needs)
 NEEDS_bench = $(NEEDS_bench-run)
 NEEDS_bench-finetune = python:torch=torch==2.11.0 python:numpy=numpy python:lupa=lupa \
   python:transformers=transformers python:scipy_openblas32=scipy-openblas32
+NEEDS_bench-finetune-lora = $(NEEDS_bench-finetune) python:peft=peft
 
 .PHONY: bench bench-generate bench-run bench-binding bench-lora bench-experts bench-model bench-finetune
 bench: bench-generate bench-run
@@ -60,3 +62,8 @@ bench-finetune:
 	$(if $(TEXT),,$(error bench-finetune needs TEXT=FILE, with 200 KB of prose or more))
 	@$(PYTHON) -m bench.layer_errors "$(TEXT)"
 	@$(PYTHON) -m bench.finetune "$(TEXT)" $(BENCH_FLAGS)
+
+.PHONY: bench-finetune-lora
+bench-finetune-lora:
+	$(if $(TEXT),,$(error bench-finetune-lora needs TEXT=FILE, with 200 KB of prose or more))
+	@$(PYTHON) -m bench.finetune "$(TEXT)" --lora 16 --learning-rate 5e-4 $(BENCH_FLAGS)
