@@ -65,7 +65,12 @@ def _pointwise(module: Any, takes: stacks.Takes, *parts: Tensor) -> Tensor:
 
 def code_of(forward: Callable[..., Any]) -> Callable[..., Any]:
     """A function that names all that a finding rests on, some of which forward only looks up."""
-    return lambda module: (forward, module._apply_gate, module.act_fn)
+
+    def names(module: Any) -> object:
+        flags = module.has_gate, module.has_bias, module.is_transposed, module.has_post_expert_norm
+        return forward, module._apply_gate, module.act_fn, flags
+
+    return names
 
 
 class _Trial:
