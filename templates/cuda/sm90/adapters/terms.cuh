@@ -99,15 +99,23 @@ private:
     const int row = Corner::of(consumer, item).patch(0).row;
     const uint64_t keys[] = {mask_key(&mask, row), mask_key(&mask, row + kPatchRows)};
     const uint32_t first_pair = ((mask.col + item.col) / 2) + (ptx::lane() % 4);
+    const auto add_box = [&](int box, auto &term) {
+      multiply(consumer, box, term, false);
 #pragma unroll
-    for (int first = 0; first < kCount; first += kBox / 2) {
-      Accumulators<kBox> term = {};
-      multiply(consumer, first / (kBox / 2), term, false);
-#pragma unroll
-      for (int i = 0; i < kBox / 2 && first + i < kCount; i++) {
+      for (int i = 0; i < static_cast<int>(sizeof term / sizeof(float)); i++) {
+        const int first = box * kBox / 2;
         const uint32_t bits = mask_bits(keys[i / 2 % 2], first_pair + first + (i / 4 * 4));
         if (keeps(mask, bits, i % 2)) sums[first + i] += term[i];
       }
+    };
+#pragma unroll
+    for (int box = 0; box < 2 * kCount / kBox; box++) {
+      Accumulators<kBox> term;
+      add_box(box, term);
+    }
+    if constexpr (2 * kCount % kBox != 0) { /* an item that is 224 wide ends in half a box */
+      Accumulators<kBox / 2> term;
+      add_box(2 * kCount / kBox, term);
     }
   }
 };
