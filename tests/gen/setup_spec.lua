@@ -20,9 +20,9 @@ describe("make setup", function()
   it("does not take a header or a command for the library that a build links with", function()
     local scratch = support.scratch()
     -- A compiler that has every header, as with libblas-dev, and none of these libraries.
-    local real = support.succeeds("command -v cc"):gsub("\n", "")
+    -- The real one must not see it on PATH: ccache would run it again, for ever.
     local refusal = 'case "$*" in *-lopenblas*|*-lcmocka*) exit 1;; esac\n'
-    scratch:write("cc", "#!/bin/sh\n" .. refusal .. "exec " .. real .. ' "$@"\n')
+    scratch:write("cc", "#!/bin/sh\n" .. refusal .. 'PATH=${PATH#*:}\nexec cc "$@"\n')
     scratch:write("mpicc", "#!/bin/sh\nexit 1\n")
     scratch:write("apt-get", "#!/bin/sh\n")
     scratch:write("apt-cache", "#!/bin/sh\nexit 1\n")
