@@ -82,6 +82,8 @@ describe("adapters", function()
       ["adapter = {}"] = "adapter.rank: missing",
       ["adapter = 16"] = "such as { rank = 16 }",
       ["adapter = { r = 16 }"] = 'did you mean "rank"',
+      ["adapter = { rank = 16, alpha = 32 }"] = "are arguments of a call",
+      ["adapter = { rank = { up_proj = 16 } }"] = 'did you mean "up"',
       ["lora = { rank = 16 }"] = 'did you mean "adapter"',
       ["adapter = { rank = 4, on = {} }"] = "at least one name",
       ['adapter = { rank = 4, on = { "q_proj" } }'] = "q_proj",
@@ -99,6 +101,8 @@ describe("adapters", function()
       assert.is_nil(spec, keys)
       support.contains(report, words)
     end
+    local _, report = tilemlp.load(support.spec(), { set = { "adapter.rank.up=8" } })
+    support.contains(report, "'adapter.rank={ up = ... }'")
   end)
 end)
 

@@ -19,7 +19,7 @@ adapter.rank_fields = {}
 adapter.read_rank = values.count(MAX_RANK)
 for i, name in ipairs(adapter.WEIGHTS) do
   aliases[name .. "_proj"] = name
-  adapter.rank_fields[i] = { name = name, read = adapter.read_rank }
+  adapter.rank_fields[i] = { name = name, read = adapter.read_rank, mistaken = { name .. "_proj" } }
 end
 local read_weight = values.choice(adapter.WEIGHTS, aliases)
 

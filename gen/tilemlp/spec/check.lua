@@ -46,7 +46,8 @@ end
 ---@param keys tilemlp.Key[]
 ---@param prefix string
 ---@param fail tilemlp.Fail
-local function refuse_unknown(given, keys, prefix, fail)
+---@param hint? string
+local function refuse_unknown(given, keys, prefix, fail, hint)
   local unknown = {}
   for name in pairs(given) do
     unknown[type(name) == "string" and name or "[" .. text.describe(name) .. "]"] = true
@@ -59,7 +60,8 @@ local function refuse_unknown(given, keys, prefix, fail)
       return fail(prefix .. "...", "more unknown keys follow")
     end
     local meant = meant_key(name, keys)
-    local advice = meant and text.suggest(meant) or "; expected " .. text.list(names_of(keys), "or")
+    local expected = "; expected " .. text.list(names_of(keys), "or")
+    local advice = meant and text.suggest(meant) or expected .. (hint and ". " .. hint or "")
     fail(prefix .. text.printable(name), "unknown key" .. advice)
   end
 end
@@ -68,9 +70,10 @@ end
 ---@param keys tilemlp.Key[]
 ---@param prefix string
 ---@param fail tilemlp.Fail
+---@param hint? string
 ---@return table
-local function read_table(given, keys, prefix, fail)
-  refuse_unknown(given, keys, prefix, fail)
+local function read_table(given, keys, prefix, fail, hint)
+  refuse_unknown(given, keys, prefix, fail, hint)
   local result = {}
   for _, key in ipairs(keys) do
     local path, value, problem = prefix .. key.name, rawget(given, key.name), nil
@@ -80,7 +83,7 @@ local function read_table(given, keys, prefix, fail)
     if value == nil then
       problem = key.required and "missing; expected " .. key.required
     elseif key.fields and type(value) == "table" then
-      result[key.name] = read_table(value, key.fields, path .. ".", fail)
+      result[key.name] = read_table(value, key.fields, path .. ".", fail, key.hint)
       if key.exclusive and (next(value) == nil or next(value, (next(value))) ~= nil) then
         problem = "expected exactly one of " .. text.list(names_of(key.fields), "or")
       end

@@ -8,7 +8,7 @@ experts.read_top_k = values.count(32)
 
 ---@type tilemlp.Reader
 function experts.read(value)
-  if values.fold(value) == "none" then
+  if value == false or values.fold(value) == "none" then
     return nil
   end
   return values.expected("a table such as { count = 128, top_k = 8 }", value)

@@ -45,6 +45,11 @@ local function override(given, setting, problems)
   elseif not name then
     given[path] = value
     return path
+  elseif field:find(".", 1, true) then
+    local advice = "give the whole table, as in '%s.%s={ %s = ... }'"
+    local message = advice:format(name, field:match("^([^.]*)%.(.*)$"))
+    problems[#problems + 1] = { key = path, message = message }
+    return nil
   end
   local fields = shallow_copy(given[name])
   for _, key in ipairs(schema.keys) do

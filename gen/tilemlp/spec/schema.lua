@@ -45,6 +45,7 @@ local values = require("tilemlp.spec.values")
 ---@field exclusive? boolean its table holds exactly one of them
 ---@field show? fun(value: any): any the value as a person would write it
 ---@field mistaken? string[] what other tools call it
+---@field hint? string follows the message about an unknown field of its table
 
 local schema = { FORMAT = 1 }
 
@@ -52,10 +53,11 @@ local MAX_NAME, MAX_WIDTH, MAX_TOKENS = 40, 2 ^ 20, 2 ^ 40
 
 -- A bundle's folder is on the include path, so <name>.h must not hide a header that builds need.
 local HEADERS = [[
-  alloca assert builtin_types cblas complex ctype cublas cublas_api cublas_v2 cuda cuda_bf16
-  cuda_fp16 cuda_runtime dlfcn endian errno fcntl features fenv float inttypes limits locale malloc
-  math memory mpi nccl omp pthread sched semaphore setjmp signal stdarg stdatomic stdbool stddef
-  stdint stdio stdlib string strings threads time unistd wchar wctype
+  alloca assert builtin_types cblas complex ctype cublas cublasLt cublas_api cublas_v2 cuda
+  cudaTypedefs cuda_bf16 cuda_fp16 cuda_runtime cuda_runtime_api dlfcn endian errno fcntl features
+  fenv float inttypes limits locale malloc math memory mpi nccl omp pthread sched semaphore setjmp
+  signal stdalign stdarg stdatomic stdbool stddef stdint stdio stdlib string strings threads time
+  unistd wchar wctype
 ]]
 
 ---@param name string of letters, digits and underscores
@@ -277,6 +279,7 @@ schema.keys = {
     name = "adapter",
     read = adapter.read,
     mistaken = { "lora", "adapters" },
+    hint = "The scale (alpha / rank) and the dropout are arguments of a call.",
     fields = {
       {
         name = "rank",
