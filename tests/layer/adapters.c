@@ -225,6 +225,10 @@ static void bad_adapter_arguments(void **state) {
   const problem *p = usual_problem();
   trial t = trial_open(p, frozen_scenario(p, 2));
   REFUSE_CALL(t, tilemlp_forward, adapter, NULL, BAD_ARGUMENT, "args.adapter is null");
+  if (!p->layer->nf4) {
+    const tilemlp_nf4_args nf4 = {0};
+    REFUSE_CALL(t, tilemlp_forward, nf4, &nf4, BAD_ARGUMENT, "are not NF4");
+  }
   REFUSE_ADAPTER(t, first_token, -1, "first_token is negative");
   REFUSE_ADAPTER(t, seed_offset, (const uint64_t *)(t.workspace.data + 4), "seed_offset");
   FOR_EACH_ADAPTER(p, weight) {
