@@ -4,8 +4,7 @@
 
 #include "plan.h"
 
-/* In seconds. `working` grows steadily as tiles get shorter; `idle`, in last waves, comes and goes.
- */
+/* In seconds. `working` grows as tiles get shorter; `idle`, in last waves, comes and goes. */
 typedef struct tilemlp_cost {
   double working, idle;
 } tilemlp_cost;

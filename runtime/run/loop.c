@@ -2,7 +2,6 @@
 #include "../plan/extent.h"
 #include "../plan/layout.h"
 #include "args.h"
-#include "sums.h"
 
 const char *tilemlp_split_at_kept(const tilemlp_call *call, const tilemlp_tile *tile,
                                   tilemlp_step *step) {
@@ -61,6 +60,20 @@ static void find_callers_tensors(tilemlp_call *call) {
   }
 }
 
+/* With no tokens, every weight's gradient is an empty sum. */
+static const char *clear_gradients(const tilemlp_call *call) {
+  const tilemlp_context *context = call->plan->context;
+  for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) {
+    if (!tilemlp_wants(call, TILEMLP_FOR(i)) || call->args->add_grads[i]) continue;
+    const tilemlp_shape shape = context->shapes[i];
+    const tilemlp_matrix zeros = {.rows = shape.rows, .cols = shape.cols};
+    const tilemlp_sum sum = tilemlp_callers_sum(
+        call, i, (tilemlp_matrix){call->grads[i].data, shape.rows, shape.cols, shape.cols, false});
+    TILEMLP_LAUNCH(context->layer->target->round_into(&call->queue, &sum, &zeros));
+  }
+  return NULL;
+}
+
 static const char *launch_pass(tilemlp_call *call, bool backward, bool starts) {
   const tilemlp_plan *plan = call->plan;
   const tilemlp_layer *layer = plan->context->layer;
@@ -72,7 +85,7 @@ static const char *launch_pass(tilemlp_call *call, bool backward, bool starts) {
     call->body = (char *)call->queue.staging + call->queue.staging_bytes;
   }
   if (layer->target->begin) TILEMLP_LAUNCH(layer->target->begin(&call->queue));
-  if (call->tokens == 0) return backward ? tilemlp_clear_gradients(call) : NULL;
+  if (call->tokens == 0) return backward ? clear_gradients(call) : NULL;
 
   tilemlp_schedule schedule = backward ? plan->backward : plan->forward;
   if (!backward && plan->fused && !call->queue.fused) schedule = tilemlp_fallback_schedule(plan);

@@ -1,6 +1,6 @@
-#include "sums.h"
-
+/* Gradients are summed over tiles or blocks with more bits than they keep, and rounded once. */
 #include "../plan/extent.h"
+#include "../plan/plan.h"
 
 tilemlp_sum tilemlp_callers_sum(const tilemlp_call *call, int result, tilemlp_matrix window) {
   const tilemlp_args *args = call->args;
@@ -65,17 +65,4 @@ tilemlp_share tilemlp_share_of(const tilemlp_call *call, const tilemlp_tile *til
 const char *tilemlp_close(const tilemlp_call *call, const tilemlp_share *share) {
   const tilemlp_target *target = call->plan->context->layer->target;
   return share->closes ? target->round_into(&call->queue, &share->gradient, &share->sum.out) : NULL;
-}
-
-const char *tilemlp_clear_gradients(const tilemlp_call *call) {
-  const tilemlp_context *context = call->plan->context;
-  for (int i = 0; i < TILEMLP_MAX_PARAMS; i++) {
-    if (!tilemlp_wants(call, TILEMLP_FOR(i)) || call->args->add_grads[i]) continue;
-    const tilemlp_shape shape = context->shapes[i];
-    const tilemlp_matrix zeros = {.rows = shape.rows, .cols = shape.cols};
-    const tilemlp_sum sum = tilemlp_callers_sum(
-        call, i, (tilemlp_matrix){call->grads[i].data, shape.rows, shape.cols, shape.cols, false});
-    TILEMLP_LAUNCH(context->layer->target->round_into(&call->queue, &sum, &zeros));
-  }
-  return NULL;
 }

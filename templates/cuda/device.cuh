@@ -184,7 +184,7 @@ inline const char *multiply_thin(const tilemlp_queue *queue, const tilemlp_thin_
 }
 
 #endif
-constexpr tilemlp_kernels list_kernels() noexcept {
+constexpr tilemlp_kernels kernel_table() noexcept {
   tilemlp_kernels kernels{};
   kernels.target = {"cuda", open_device, close_device, begin, round_into};
   kernels.multiply = multiply;

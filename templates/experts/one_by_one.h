@@ -4,7 +4,7 @@
 
 #include "experts/spans.h"
 
-typedef struct dense_kernels {
+typedef struct dense_launchers {
   const char *(*multiply)(const tilemlp_queue *queue, const tilemlp_product *products, int count);
   const char *(*round_into)(const tilemlp_queue *queue, const tilemlp_sum *sum,
                             const tilemlp_matrix *in);
@@ -12,7 +12,7 @@ typedef struct dense_kernels {
   /* Copies each routed row's token from `from` to the routing's space. */
   const char *(*gather)(const tilemlp_queue *queue, const tilemlp_routing *routing,
                         const void *from);
-} dense_kernels;
+} dense_launchers;
 
 static void *elements_on(const void *data, int64_t count) {
   return (char *)data + (count * ELEMENT_BYTES);
@@ -48,7 +48,7 @@ static tilemlp_product product_of_expert(tilemlp_product one, int expert, expert
   return one;
 }
 
-static const char *for_each_expert(const dense_kernels *dense, const tilemlp_queue *queue,
+static const char *for_each_expert(const dense_launchers *dense, const tilemlp_queue *queue,
                                    const tilemlp_product *product, const int32_t *starts) {
   const tilemlp_matrix zeros = {NULL, 0, 0, 0, false};
   for (int expert = 0; expert < LAYER_EXPERTS; expert++) {
@@ -64,7 +64,7 @@ static const char *for_each_expert(const dense_kernels *dense, const tilemlp_que
   return NULL;
 }
 
-static const char *multiply_one_by_one(const dense_kernels *dense, const tilemlp_queue *queue,
+static const char *multiply_one_by_one(const dense_launchers *dense, const tilemlp_queue *queue,
                                        const tilemlp_product *products, int count,
                                        const int32_t *starts) {
   const void *gathered = NULL;

@@ -84,6 +84,7 @@ describe("a bundle", function()
 
   it("has a program and kernels that say nothing of what its spec lacks", function()
     local LACKING = "fp8 e4m3 bias fp16 __half 16f paired interleaved stacked in_out tied tie_"
+      .. " adapter lora nf4 expert routing"
     for target, file in pairs({ cpu = "mlp_cpu.c", cuda = "mlp_cuda.cu" }) do
       local files = generate(LLAMA, target)
       local kernels = (files["mlp_program.c"] .. files["mlp_kernels.h"] .. files[file]):lower()
@@ -112,6 +113,25 @@ describe("a bundle", function()
     runtime = runtime:gsub('"[%l_]*gate[%l_]*"', "") -- the parameters' public names
     for _, word in ipairs({ "%f[%a]gate", "activat", "fp8", "e4m3" }) do
       assert.is_nil(runtime:match("[^\n]*" .. word .. "[^\n]*"))
+    end
+  end)
+
+  it("has a runtime of under 1,800 lines, without ranks", function()
+    local lines = 0
+    for path, contents in pairs(sources) do
+      if path:find("^runtime/") and not path:find("^runtime/ranks/") then
+        lines = lines + select(2, contents:gsub("\n", ""))
+      end
+    end
+    assert.is_true(lines > 1000 and lines < 1800, lines)
+  end)
+
+  it("may have any name: its table of kernels clashes with nothing in the target file", function()
+    local keys = "experts = { count = 2, top_k = 1 }, bias = true"
+    for target, file in pairs({ cpu = "mlp_cpu.c", cuda = "mlp_cuda.cu" }) do
+      for name in generate(keys, target)[file]:gmatch("%f[%w_](%a+)_kernels%f[^%w_]") do
+        assert.is_true(name == "mlp" or name == "tilemlp", name)
+      end
     end
   end)
 

@@ -94,6 +94,18 @@ describe("two vendored bundles", function()
     assert.equal(OUTPUT, scratch:succeeds("build/trainer"))
   end)
 
+  it("are joined by one of any other kind, on the same runtime", function()
+    for _, keys in ipairs({
+      'name = "lora", adapter = { rank = 2 }, weights = "nf4"',
+      'name = "dense", experts = { count = 2, top_k = 1 }',
+      'name = "fp8", compute = "fp8", intermediate = 32',
+    }) do
+      scratch:write("other.lua", support.spec(keys))
+      scratch:succeeds("tilemlp generate other.lua --target cpu -o third")
+      scratch:succeeds("cc -fsyntax-only -Ithird -Ifirst/runtime third/*.c && rm -r third")
+    end
+  end)
+
   it("do not compile against another version of the runtime", function()
     scratch:succeeds("cp -R first/runtime other")
     scratch:succeeds("sed -i 's/define TILEMLP_RUNTIME_VERSION .*/&000/' other/tilemlp.h")

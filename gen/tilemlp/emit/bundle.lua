@@ -211,7 +211,8 @@ return function(spec, target, sources, version, options)
     origins[name .. "_ties.h"] = "templates/bundle/ties.h.in"
   end
   if holes.has_calls then
-    contents:add_runtime_header("tilemlp_adapters.h")
+    -- Not under runtime/, which a program may take from another of its bundles.
+    origins["tilemlp_adapters.h"] = "templates/adapters/tilemlp_adapters.h"
     origins[name .. "_calls.h"] = "templates/adapters/calls.h.in"
   end
   for _, pattern in ipairs(holes.checked and {} or SELF_CHECK_FILES) do

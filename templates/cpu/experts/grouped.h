@@ -8,7 +8,7 @@
 
 static const char *multiply_grouped(const tilemlp_queue *queue, const tilemlp_product *products,
                                     int count) {
-  const dense_kernels dense = {multiply, round_into, gather};
+  const dense_launchers dense = {multiply, round_into, gather};
   return multiply_one_by_one(&dense, queue, products, count, products->group.routing->starts);
 }
 #if LAYER_BIAS

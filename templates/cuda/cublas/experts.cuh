@@ -25,7 +25,7 @@ inline const char *read_starts(const tilemlp_queue *queue, const tilemlp_routing
 
 inline const char *multiply_experts_by_library(const tilemlp_queue *queue,
                                                const tilemlp_product *products, int count) {
-  const dense_kernels dense = {multiply_by_library, round_into, gather};
+  const dense_launchers dense = {multiply_by_library, round_into, gather};
   return multiply_one_by_one(&dense, queue, products, count, state_of(queue).expert_starts);
 }
 
