@@ -141,12 +141,18 @@ describe("a config.json", function()
     local nf4 = '"quant_method": "bitsandbytes", "load_in_4bit": true, "bnb_4bit_quant_type": "nf4"'
     write("llama", SIZES .. ', "quantization_config": {' .. nf4 .. "}")
     support.contains(scratch:succeeds("tilemlp import ."), 'add weights = "nf4"')
+    local experts = ', "num_local_experts": 4, "num_experts_per_tok": 2'
+    write("mixtral", SIZES .. experts .. ', "quantization_config": {' .. nf4 .. "}")
+    support.contains(scratch:succeeds("tilemlp import . --experts"), "dequantise them first")
   end)
 
   it("whose layers differ is refused until --set chooses", function()
     local choose = "config.json --set intermediate=128"
     write("llama", '"hidden_size": 64, "intermediate_size": [96, 96, 128]')
     scratch:fails("tilemlp import .", "intermediate_size: is a list", "96 and 128", "--set inter")
+    scratch:write("moe.json", '{"model_type": "mixtral", "num_experts": [4, 8]}')
+    local report = scratch:fails("tilemlp import moe.json --experts", "got a list")
+    assert.equal(1, select(2, report:gsub("num_experts:", "")))
     assert.equal(128, scratch:explain(choose).intermediate)
     write("llama", SIZES .. ', "per_layer_config": {"1": {"intermediate_size": 128}}')
     scratch:fails(

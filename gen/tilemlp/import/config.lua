@@ -18,6 +18,7 @@ local values = require("tilemlp.spec.values")
 ---@field problems string[]
 ---@field overridden table<string, any> the spec's keys that the user gives, and the config need not
 ---@field asked table<string, true> the keys that were looked up
+---@field refused table<string, true> those whose value was wrong, which is said once
 local Config = {}
 Config.__index = Config
 
@@ -58,11 +59,14 @@ function Config:read(keys, default, read)
   end
   local given = self.values[key]
   local value, problem = read(type(given) == "table" and SPECIAL_FLOATS[given.__float__] or given)
-  if problem then
-    self:fail(key, problem)
-    return default
+  if not problem then
+    return value
+  elseif not self.refused[key] then
+    local kind = type(given) == "table" and given[1] ~= nil and "a list" or "an object"
+    self:fail(key, (problem:gsub("got a table", "got " .. kind)))
+    self.refused[key] = true
   end
-  return value
+  return default
 end
 
 ---@param kind string
@@ -223,13 +227,14 @@ end
 
 --- The note for a checkpoint whose weights are quantised, if they are.
 ---@param config table
+---@param routed? boolean experts cannot be in NF4
 ---@return string?
-local function quantization_note(config)
+local function quantization_note(config, routed)
   local settings = config.quantization_config or config.compression_config
   local method = type(settings) == "table" and settings.quant_method
   local named = type(method) == "string" and " (" .. text.describe(method) .. ")" or ""
   local is_nf4 = method and settings.load_in_4bit and settings.bnb_4bit_quant_type == "nf4"
-  local advice = is_nf4 and 'To read its NF4 weights in place, add weights = "nf4".'
+  local advice = is_nf4 and not routed and 'To read its NF4 weights in place, add weights = "nf4".'
     or "This layer takes plain weights in its dtype, so dequantise them first."
   return settings and "The checkpoint has a quantization_config" .. named .. ". " .. advice
 end
@@ -282,7 +287,7 @@ return function(document, overridden, routed)
   end
 
   local config = { values = section, prefix = prefix, family = family, notes = {}, problems = {} }
-  config.overridden, config.asked = overridden or {}, {}
+  config.overridden, config.asked, config.refused = overridden or {}, {}, {}
   config.family_name, config.routed = family_name, routed
   setmetatable(config, Config)
   if routed and not experts.exist(config) then
@@ -295,7 +300,8 @@ return function(document, overridden, routed)
   if #config.problems > 0 then
     return nil, config.problems
   end
-  config.notes[#config.notes + 1] = quantization_note(section) or quantization_note(document)
+  config.notes[#config.notes + 1] = quantization_note(section, routed)
+    or quantization_note(document, routed)
   spec.name, spec.dtype =
     schema.to_name(model_type), stored_dtype(section) or stored_dtype(document)
   return spec, config.notes
