@@ -143,6 +143,7 @@ class PlanOptions(_Sized):
         ("grads", c_int * MAX_PARAMS),
         ("path", c_int),
         ("partial", c_bool),
+        ("padding", ctypes.c_char * 7),
         ("lasting_carry", c_bool),
         ("routing_grad", c_int),
     )

@@ -157,6 +157,7 @@ typedef struct tilemlp_plan_options {
 
   /* y is one term of a sum over ranks: it is fp32, and the down bias may be NULL. */
   bool partial;
+  char padding[7]; /* keeps the fields below past the size that release 0.1.0 gave this struct */
 
   /* The weights' 16-bit gradients stay exact from call to call, in tilemlp_args.carries. */
   bool lasting_carry;

@@ -70,7 +70,11 @@ static void structs_may_end_where_they_used_to(void **state) {
   if (tested_layer()->experts) skip_because("the routing lies beyond that");
   if (has_adapters(tested_layer()) || tested_layer()->nf4) skip_because("scales lie beyond that");
   const problem *p = usual_problem();
-  trial t = trial_open(p, usual_scenario(p, TILEMLP_TILE_COUNT, 2));
+  scenario s = usual_scenario(p, TILEMLP_TILE_COUNT, 2);
+  const size_t last_set = offsetof(tilemlp_plan_options, partial) + sizeof s.options.partial;
+  memset((char *)&s.options + last_set, 1, sizeof s.options - last_set);
+  s.options.size = (last_set + 7) / 8 * 8; /* with its padding, which may hold anything */
+  trial t = trial_open(p, s);
   t.args.size = offsetof(tilemlp_args, stream) + sizeof t.args.stream;
   memset((char *)&t.args + t.args.size, 1, sizeof t.args - t.args.size);
   trial_forward(&t);
