@@ -25,6 +25,7 @@ from support import (
     twins,
     with_lora,
 )
+from tilemlp._paths.constants import Constants
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -276,13 +277,21 @@ def test_a_compiled_module_follows_its_adapters():
     assert report.calls[""]["generated"] == len(changes)
 
 
-def test_compiled_dropout_draws_a_mask_at_each_call():
+def test_compiled_dropout_draws_a_seed_for_each_step(monkeypatch):
+    """On a GPU a traced checkpoint has generators of its own, so eager code draws other seeds."""
+    seeds, write = [], Constants.write
+
+    def spy(constants, *args):
+        seeds.append(constants.seed.item())
+        write(constants, *args)
+
+    monkeypatch.setattr(Constants, "write", spy)
     torch._dynamo.reset()
     model, _, _ = twins(with_lora(Gated(), lora_dropout=0.5))
     region = partial(checkpoint, model, use_reentrant=False)
     compiled, x = torch.compile(lambda x: region(x), backend="aot_eager", fullgraph=True), tokens(9)
-    assert_same(step(model, x, seeded(compiled)), step(model, x, seeded(model)))
     assert error(*(step(model, x, compiled)["y"] for _ in "12")) > 0.01
+    assert seeds == [seeds[0]] * 2 + [seeds[2]] * 2
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="CUDA graphs need a GPU")
