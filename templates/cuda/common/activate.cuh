@@ -118,11 +118,12 @@ DEVICE void store_activation_grad(const tilemlp_pointwise &to, int64_t row, int6
     pre_grad.set_pair(i, gate_grads, up_grads);
   }
 #if LAYER_EXPERTS
-  asm volatile(""
-               : "+f"(weighing.dot)); /* after the stores, its terms would not fit in registers */
-#endif
+  pre_grad.store(to.pre_grad, row, unit); /* first, or the dot product's terms would spill */
+  if (to.value.data) store_chunk(at(to.value, row, unit), value);
+#else
   if (to.value.data) store_chunk(at(to.value, row, unit), value);
   pre_grad.store(to.pre_grad, row, unit);
+#endif
 }
 
 } // namespace
