@@ -95,8 +95,22 @@ local function group(program, operation)
     }
 end
 
---- Has the product for y or dx write routed rows, which each token then adds up. It goes last,
---- since until then other products may gather into the same space.
+--- Moves an operation to just after another.
+---@param operations tilemlp.Operation[]
+---@param moved tilemlp.Operation the last one
+---@param after tilemlp.Operation
+local function move_up(operations, moved, after)
+  for i, operation in ipairs(operations) do
+    if operation == after then
+      table.insert(operations, i + 1, moved)
+      operations[#operations] = nil
+      return
+    end
+  end
+end
+
+--- Has the product for y or dx write routed rows, which each token then adds up. That follows at
+--- once, since other products may gather into the same space.
 ---@param program tilemlp.Program
 ---@param pass string
 ---@param name "y"|"dx"
@@ -111,30 +125,25 @@ local function combine_rows(program, pass, name)
   carry.format, carry.lifetime = "int8", "call"
 
   product.outputs = { rows.name }
-  for i, operation in ipairs(program[pass]) do
-    if operation == product then
-      table.insert(program[pass], table.remove(program[pass], i))
-      break
-    end
-  end
   local inputs = { rows.name, program.dtype ~= "fp32" and carry.name or nil }
-  return product,
-    program:append(pass, {
-      kind = "combine",
-      name = name .. "_combine",
-      text = ("%s = each token's sum of %s"):format(name, rows.name),
-      kernel = "combine",
-      struct = "tilemlp_combine",
-      place = "block",
-      inputs = inputs,
-      outputs = { name },
-      fields = {
-        { "routing", "routing" },
-        { "first", "tile->units.start == 0" },
-        { "last", "tile->units.start + tile->units.count == call->units" },
-        inputs[2] and { "carry", carry.name .. ".data" },
-      },
-    })
+  local combine = program:append(pass, {
+    kind = "combine",
+    name = name .. "_combine",
+    text = ("%s = each token's sum of %s"):format(name, rows.name),
+    kernel = "combine",
+    struct = "tilemlp_combine",
+    place = "block",
+    inputs = inputs,
+    outputs = { name },
+    fields = {
+      { "routing", "routing" },
+      { "first", "tile->units.start == 0" },
+      { "last", "tile->units.start + tile->units.count == call->units" },
+      inputs[2] and { "carry", carry.name .. ".data" },
+    },
+  })
+  move_up(program[pass], combine, product)
+  return product, combine
 end
 
 --- The routing weights meet y's rows as they are added up, and the down bias with them.
@@ -155,6 +164,7 @@ end
 --- gradient is value . value_grad, plus dy . down_bias, so the experts' outputs are never kept.
 ---@param program tilemlp.Program
 ---@param spec tilemlp.Spec
+---@return tilemlp.Operation
 local function weigh_backward(program, spec)
   program.axes.dot_parts = { length = math.ceil(spec.intermediate / DOT_UNITS) }
   local dots = program:declare({ name = "dots", rows = "tokens", cols = "dot_parts" })
@@ -187,7 +197,7 @@ local function weigh_backward(program, spec)
     table.insert(fields, { "bias", "down_bias.data" })
     table.insert(fields, { "bias_scale", text.c_float(spec.output_scale) })
   end
-  program:append("backward", {
+  return program:append("backward", {
     kind = "dot",
     name = "dots_sum",
     text = "routing_grad = value . value_grad" .. (spec.bias and " + dy . down_bias" or ""),
@@ -198,6 +208,23 @@ local function weigh_backward(program, spec)
     outputs = { "routing_grad" },
     fields = fields,
   })
+end
+
+--- The weights' gradients come straight after the combine, so that a target may run them beside it.
+---@param program tilemlp.Program
+---@param spec tilemlp.Spec
+local function combine_input_gradient(program, spec)
+  local product, combine = combine_rows(program, "backward", "dx")
+  move_up(program.backward, weigh_backward(program, spec), product)
+  local weights = {}
+  for _, operation in ipairs(program.backward) do
+    local result = operation.kind == "product" and program:buffer(operation.outputs[1]).result
+    weights = needs.union(weights, result and needs.of(result) or nil)
+  end
+  table.insert(
+    combine.fields,
+    { "followed", { when = weights, value = "true", otherwise = "false" } }
+  )
 end
 
 ---@param program tilemlp.Program
@@ -213,8 +240,7 @@ return function(program, spec)
   end
   declare_routing(program, experts)
   combine_output(program)
-  combine_rows(program, "backward", "dx")
-  weigh_backward(program, spec)
+  combine_input_gradient(program, spec)
 
   for _, pass in ipairs(program.PASSES) do
     local operations, results = program[pass], {}

@@ -36,6 +36,7 @@ struct State {
 #endif
   PFN_cuTensorMapEncodeTiled_v12000 encode_tensor_map;
 #if LAYER_EXPERTS
+  bool combine_runs;                        /* the next kernel is to start beside it */
   int32_t expert_starts[LAYER_EXPERTS + 1]; /* the library path's copy of the routing's */
 #endif
 };

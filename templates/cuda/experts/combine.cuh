@@ -43,7 +43,14 @@ struct Visits {
 /* A lane's sums for some columns of a token. It has several chunks, a warp's width apart, so that
  * enough loads are in flight. */
 struct ChunkTotals {
-  static constexpr int kLaneCols = kChunk, kChunks = 8 / sizeof(Element);
+#if LAYER_HIDDEN % 1024 == 0 && !LAYER_BIAS && !LAYER_FP32
+  static constexpr int kChunks = 4;
+#elif !LAYER_FP32
+  static constexpr int kChunks = 3; /* a fourth would spill */
+#else
+  static constexpr int kChunks = 2;
+#endif
+  static constexpr int kLaneCols = kChunk;
   static constexpr int kApart = kLanes * kChunk, kCols = kChunks * kApart;
 
   int first_col;
@@ -138,6 +145,21 @@ struct ElementTotal {
   }
 };
 
+#if __CUDA_ARCH__ >= 900
+/* Asks L2 for all that a token will read. Only few multiprocessors may, or it would not fit. */
+DEVICE void prefetch_token(const tilemlp_combine &job, const Visits &visits, const tilemlp_sum &sum,
+                           int token, int lane) {
+  const auto prefetch = [](const void *row, uint32_t bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row), "r"(bytes));
+  };
+  constexpr uint32_t kRowBytes = LAYER_HIDDEN * sizeof(Element);
+  if ((visits.here >> lane) % 2) prefetch(at(job.routing.space, visits.row, 0), kRowBytes);
+  if (lane > 0 || !sum.read_carry) return;
+  prefetch(at(sum.out, token, 0), kRowBytes);
+  if (LAYER_HIDDEN % 16 == 0) prefetch(sum.carry + (token * sum.carry_stride), LAYER_HIDDEN);
+}
+#endif
+
 /* The warps look at every token, or if there are fewer of those, at every row of the tile. Then
  * the first of a token's rows stands for it. */
 __host__ DEVICE int64_t candidates_of(const tilemlp_routing &routing) {
@@ -145,8 +167,14 @@ __host__ DEVICE int64_t candidates_of(const tilemlp_routing &routing) {
   return routing.rows.count < tokens ? routing.rows.count : tokens;
 }
 
+constexpr int kCombineWarps = 32; /* at most; they fill a multiprocessor's registers */
+
 template <class Totals>
-__global__ void __launch_bounds__(2 * kPointwiseThreads) combine_kernel(const tilemlp_combine job) {
+__global__ void __launch_bounds__(kCombineWarps *kLanes)
+    combine_kernel(const tilemlp_combine job, [[maybe_unused]] bool has_company) {
+#if __CUDA_ARCH__ >= 900
+  if (has_company) cudaTriggerProgrammaticLaunchCompletion();
+#endif
   const tilemlp_routing &routing = job.routing;
   const int64_t candidates = candidates_of(routing);
   const bool by_rows = candidates * LAYER_TOP_K < routing.all_rows;
@@ -155,6 +183,9 @@ __global__ void __launch_bounds__(2 * kPointwiseThreads) combine_kernel(const ti
     const Visits visits(job, token, lane);
     if (!visits.touch_tile() || (by_rows && visits.first_row != nth)) return;
     const tilemlp_sum sum = token_sum(&job, visits.opens, visits.closes);
+#if __CUDA_ARCH__ >= 900
+    if (has_company) prefetch_token(job, visits, sum, token, lane);
+#endif
 #pragma unroll 1
     for (int col = 0; col < LAYER_HIDDEN; col += Totals::kCols) {
       Totals totals{col + (lane * Totals::kLaneCols)};
@@ -175,13 +206,35 @@ __global__ void __launch_bounds__(2 * kPointwiseThreads) combine_kernel(const ti
   });
 }
 
+/* A combine is bound by memory, and a product by the tensor cores. So if a fused kernel follows,
+ * which never needs the sum or the space, the combine takes only a quarter of the multiprocessors.
+ * That kernel starts on the others at once, and its remaining clusters join it later. */
+inline const char *combine_in_company(const tilemlp_queue *queue, const tilemlp_combine &job) {
+  State &state = state_of(queue);
+  cudaLaunchAttribute in_pairs{}; /* so that what is left can form clusters */
+  in_pairs.id = cudaLaunchAttributeClusterDimension;
+  in_pairs.val.clusterDim = {1, 2, 1};
+  const int pairs = std::max(1, state.multiprocessors / 8);
+  cudaLaunchConfig_t config = launch_config(queue, dim3(1, 2 * pairs), dim3(kLanes, kCombineWarps));
+  config.attrs = &in_pairs;
+  config.numAttrs = 1;
+  state.combine_runs = true;
+  return launch(config, combine_kernel<ChunkTotals>, job, true);
+}
+
 inline const char *combine(const tilemlp_queue *queue, const tilemlp_combine *job) {
   bool in_chunks = moves_in_chunks(job->sum.out.data);
 #if LAYER_BIAS
   in_chunks = in_chunks && moves_in_chunks(job->bias);
 #endif
+  const tilemlp_range &rows = job->routing.rows;
+  const bool ends_call = job->last && rows.start + rows.count == job->routing.all_rows;
+  if (queue->fused && in_chunks && !state_of(queue).shares_card && (job->followed || !ends_call)) {
+    return combine_in_company(queue, *job);
+  }
   return launch(over_rows(queue, candidates_of(job->routing)),
-                in_chunks ? combine_kernel<ChunkTotals> : combine_kernel<ElementTotal>, *job);
+                in_chunks ? combine_kernel<ChunkTotals> : combine_kernel<ElementTotal>, *job,
+                false);
 }
 
 } // namespace

@@ -64,7 +64,11 @@ DEVICE void consume_fetching(Consumer &consumer, Mailbox &mailbox, Epilogue &epi
     if (!first) continue;
 
     /* The first item could not fetch ahead: the kernel before was still at work. */
+#if LAYER_EXPERTS
+    if (mailbox.waits) ptx::wait_for_previous_grid();
+#else
     ptx::wait_for_previous_grid();
+#endif
 #pragma unroll
     for (int slice = 0; slice < ahead; slice++) epilogue.fetch(consumer, slice);
   }

@@ -8,7 +8,7 @@
 #include "cuda/sm90/pipeline.cuh"
 
 #if LAYER_EXPERTS
-#include "cuda/sm90/experts/items.cuh"
+#include "cuda/sm90/experts/mailbox.cuh"
 #endif
 
 #include <algorithm>
@@ -72,7 +72,6 @@ template <int kCount> struct Work {
   uint32_t last_ticket; /* one per item pair, plus one per cluster that says stop */
 };
 
-#endif
 /* The first block's producer tells both blocks their next item. One slot is enough: it draws again
  * only when it has queued a whole item, which is longer than the ring, so everyone has begun it. */
 struct Mailbox {
@@ -81,16 +80,6 @@ struct Mailbox {
   static DEVICE uint32_t slot() { return shared_base() + kMailOffset; }
   static DEVICE uint32_t barrier() { return shared_base() + kMailBarrierOffset; }
 
-#if LAYER_EXPERTS
-  static DEVICE void send(uint32_t rank, const Item &item) {
-    const uint32_t remote_barrier = ptx::in_block(barrier(), rank);
-    const uint32_t to = ptx::in_block(slot(), rank);
-    ptx::remote_arrive_expecting(remote_barrier, 2 * sizeof(uint4));
-    ptx::remote_store(to, make_uint4(item.product, item.row, item.col, item.end), remote_barrier);
-    ptx::remote_store(to + sizeof(uint4),
-                      make_uint4(item.expert, item.first, item.count, item.flags), remote_barrier);
-  }
-#else
   static DEVICE void send(uint32_t rank, const Item &item) {
     const uint32_t remote_barrier = ptx::in_block(barrier(), rank);
     ptx::remote_arrive_expecting(remote_barrier, sizeof(uint4));
@@ -114,27 +103,20 @@ struct Mailbox {
     send(0, Item{-1, 0, 0});
     send(1, Item{-1, 0, 0});
   }
-#endif
 
   DEVICE Item receive() {
     ptx::barrier_wait(barrier(), parity);
     parity ^= 1;
     const uint4 mail = ptx::load_shared(slot());
-#if LAYER_EXPERTS
-    const uint4 more = ptx::load_shared(slot() + sizeof(uint4));
-    return {uniform(mail.x), uniform(mail.y), uniform(mail.z), uniform(mail.w),
-            uniform(more.x), uniform(more.y), uniform(more.z), uniform(more.w)};
-#else
     return {uniform(mail.x), uniform(mail.y), uniform(mail.z)};
-#endif
   }
 };
 
+#endif
 constexpr int kThreads = 32 * (kConsumerWarps + 4);
 #if LAYER_EXPERTS
-constexpr int kGatherWarps = 2; /* the last ones */
 
-/* The work of the producer warp, which is number 0 here, and of those that gather. */
+/* What the four warps that are not consumers do. */
 template <class Job> DEVICE void feed_ring(const Job &job, Mailbox &mailbox, int warp);
 #endif
 
@@ -147,7 +129,8 @@ template <class Job> DEVICE void feed_ring(const Job &job, Mailbox &mailbox, int
 template <class Job> DEVICE void run_block(const Job &job) {
   if (threadIdx.x == 0) {
 #if LAYER_EXPERTS
-    Ring::init(Job::kGathers ? 32 * kGatherWarps : 0);
+    Ring::init(Job::kGathers ? kLanes * kGatherWarps : 0);
+    Mailbox::expect_readers(kConsumerWarps + 1 + (Job::kGathers ? kGatherWarps : 0));
 #else
     Ring::init();
 #endif
@@ -157,18 +140,21 @@ template <class Job> DEVICE void run_block(const Job &job) {
   __syncthreads();
   ptx::cluster_sync();
 
+#if LAYER_EXPERTS
+  Mailbox mailbox{job.work.waits};
+#else
   Mailbox mailbox;
+#endif
   const int warp = uniform(threadIdx.x / 32);
   if (warp >= kConsumerWarps) {
     ptx::shrink_registers<24>();
+#if LAYER_EXPERTS
+    feed_ring(job, mailbox, warp - kConsumerWarps);
+#else
     if (warp == kConsumerWarps + 1) {
       /* In this order, so that no more than two kernels ever overlap. */
       ptx::wait_for_previous_grid();
       ptx::admit_next_grid();
-#if LAYER_EXPERTS
-    } else {
-      feed_ring(job, mailbox, warp - kConsumerWarps);
-#else
     } else if (warp == kConsumerWarps) {
       Producer producer;
       for (;;) {
@@ -178,8 +164,8 @@ template <class Job> DEVICE void run_block(const Job &job) {
         if (!item) break;
         job.produce(producer, item);
       }
-#endif
     }
+#endif
   } else {
     ptx::grow_registers<240>();
     Consumer consumer{Ring{}, warp};
@@ -211,6 +197,9 @@ struct Products;
 /* Starts a call. Each kernel leaves its counter at zero again. */
 inline const char *begin_on_hopper(const tilemlp_queue *queue) {
   state_of(queue).fused_launches = 0;
+#if LAYER_EXPERTS
+  state_of(queue).combine_runs = false;
+#endif
   return why_failed(cudaMemsetAsync(queue->staging, 0, kTicketCounters * sizeof(uint32_t),
                                     static_cast<cudaStream_t>(queue->stream)));
 }
@@ -223,6 +212,8 @@ template <class Job> const char *launch_job(const tilemlp_queue *queue, Job &job
 #endif
 #if LAYER_EXPERTS
   const uint32_t clusters = state.multiprocessors / kClusterSize;
+  if (state.combine_runs) job.work.waits = false;
+  state.combine_runs = false;
 #else
   uint32_t tickets = 0;
   for (const Tiling &tiling : job.work.tilings) tickets += tiling.tickets();

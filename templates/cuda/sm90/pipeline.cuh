@@ -31,7 +31,7 @@ constexpr int kColValuesBytes = kItemCols * Format::kBytesPerCol; /* for each of
 constexpr int kRowValuesOffset = kColValuesOffset + (2 * kColValuesBytes);
 constexpr int kMailOffset = kRowValuesOffset + (kItemRows * Format::kBytesPerRow);
 #if LAYER_EXPERTS
-constexpr int kMailBarrierOffset = kMailOffset + 32;
+constexpr int kMailBarrierOffset = kMailOffset + 40;
 #else
 constexpr int kMailBarrierOffset = kMailOffset + 16;
 #endif

@@ -39,7 +39,11 @@ template <class Multiplied, class Store> struct MultiplyAndStore {
     Epilogue epilogue{out};
     while (const Item item = mailbox.receive()) {
       epilogue.factor.consume(consumer, operands, item, epilogue);
+#if LAYER_EXPERTS
+      if (mailbox.waits) ptx::wait_for_previous_grid();
+#else
       ptx::wait_for_previous_grid();
+#endif
       epilogue.corner = Corner::of(consumer, item);
     }
     consumer.drain(epilogue);

@@ -19,9 +19,7 @@ template <bool kTransposed> struct WeightGradients {
   tilemlp_group groups[TILEMLP_MAX_PROJECTIONS];
   Work<TILEMLP_MAX_PROJECTIONS> work;
 
-  static DEVICE int steps_of(const Item &item) {
-    return padded_steps(ceil_div(item.count, kStepDepth));
-  }
+  static DEVICE int steps_of(const Item &item) { return max(1, ceil_div(item.count, kStepDepth)); }
 
   /* The last step ends with the expert's last row, so the first one starts early. Those terms lie
    * before the expert's layer, where TMA reads zeros and not the rows of the expert before. */

@@ -106,29 +106,38 @@ struct Gatherer {
       const int mine = term + (warp * kLanes) + ptx::lane();
       return choice_at(routing, item.first + mine, mine >= 0 && mine < item.count);
     };
-    int next = choice_from(first_term);
+    /* A step is too short for a trip to L2, so the choices are fetched two ahead. */
+    int choices[] = {choice_from(first_term), choice_from(first_term + kStepDepth)};
 #pragma unroll 1
-    for (int term = first_term; term < item.count; term += kStepDepth) {
-      const int choice = next;
-      next = choice_from(term + kStepDepth);
-      fill_stage([&](uint32_t stage) {
-        copy_rows<kLeftBoxes>(stage + (warp * kLanes * kRowBytes), source, item.row, choice);
-      });
+    for (int term = first_term; term < item.count;) {
+#pragma unroll
+      for (int &choice : choices) {
+        if (term >= item.count) break;
+        fill_stage([&](uint32_t stage) {
+          copy_rows<kLeftBoxes>(stage + (warp * kLanes * kRowBytes), source, item.row, choice);
+        });
+        choice = choice_from(term + (2 * kStepDepth));
+        term += kStepDepth;
+      }
     }
   }
 };
 
+/* The next kernel starts once every block has admitted it, so one block's wait is enough to keep
+ * more than two kernels from overlapping. The other's warp is free to draw the tickets. */
 template <class Job> DEVICE void feed_ring(const Job &job, Mailbox &mailbox, int warp) {
   if (warp == 0) {
     Producer producer{Ring{}, Job::kGathers};
+    while (const Item item = mailbox.receive()) job.produce(producer, item);
+  } else if (warp == 1 && ptx::cluster_rank() == 0) {
+    ptx::admit_next_grid();
     Tickets<Job> tickets(job.work.routing);
-    for (;;) {
-      if (ptx::cluster_rank() == 0) tickets.draw(job);
-      __syncwarp();
-      const Item item = mailbox.receive();
-      if (!item) break;
-      job.produce(producer, item);
-    }
+    do {
+      mailbox.wait_until_read();
+    } while (tickets.draw(job));
+  } else if (warp == 1) {
+    ptx::wait_for_previous_grid();
+    ptx::admit_next_grid();
   } else if constexpr (Job::kGathers) {
     Gatherer gatherer{Ring{}, warp % kGatherWarps};
     while (const Item item = mailbox.receive()) job.gather(gatherer, item);

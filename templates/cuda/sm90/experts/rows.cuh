@@ -63,8 +63,7 @@ template <bool kWeightKMajor> struct RoutedRows {
       TRY(map_rows(queue, product.left[i], &job.left[i]));
       TRY(map_weights(queue, product, i, &job.weights[i]));
     }
-    const auto needed = static_cast<int>(ceil_div<int64_t>(product.left[0].cols, kStepDepth));
-    job.term_steps = ceil_div(padded_steps(needed * product.terms), product.terms);
+    job.term_steps = static_cast<int>(ceil_div<int64_t>(product.left[0].cols, kStepDepth));
     job.terms = product.terms;
     job.out = product.sum.out;
     job.work = {*product.group.routing, 1, ceil_div(LAYER_HIDDEN, kCols), waits, nullptr};

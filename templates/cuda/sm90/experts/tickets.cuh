@@ -58,8 +58,8 @@ template <class Job> struct Tickets {
     return item;
   }
 
-  /* A whole warp calls this. Lane r tells block r. */
-  DEVICE void draw(const Job &job) {
+  /* A whole warp calls this. Lane r tells block r. Returns false once it has said stop. */
+  DEVICE bool draw(const Job &job) {
     const auto &work = job.work;
     const int across = work.products * work.across;
     const uint32_t drawn = ptx::lane() == 0 ? atomicAdd(work.counter, 1) : 0;
@@ -80,7 +80,7 @@ template <class Job> struct Tickets {
         if (rank < kClusterSize) {
           Mailbox::send(rank, of_expert(work.routing, first_expert + owner, item));
         }
-        return;
+        return true;
       }
       before = last;
       if (first_expert + kLanes >= LAYER_EXPERTS || __any_sync(~0U, !span.closes)) break;
@@ -90,6 +90,7 @@ template <class Job> struct Tickets {
     const int rank = ptx::lane();
     if (rank == 0 && drawn + 1 == before + (gridDim.x / kClusterSize)) *work.counter = 0;
     if (rank < kClusterSize) Mailbox::send(rank, Item{-1, 0, 0});
+    return false;
   }
 };
 
