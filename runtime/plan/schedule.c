@@ -60,8 +60,9 @@ static sizes list_rows(const tilemlp_plan *plan) {
     return (sizes){{smaller(round_up(rows, plan->context->layer->alignment), most)}, 1};
   }
   const bool routed = plan->context->layer->routes > 0;
+  const int64_t taller = plan->kept_rows == tokens ? 8 : 3; /* to keep all is to ask for speed */
   const int64_t step = quantum(plan);
-  const int64_t most = smaller(tokens, (int64_t)MAX_PLANNED_ROWS * (routed ? 2 : 1));
+  const int64_t most = smaller(tokens, (int64_t)MAX_PLANNED_ROWS * (routed ? taller : 1));
   const int64_t least = routed && plan->carried ? ceil_div(tokens, MAX_CARRY_STEPS) : 0;
   sizes list = {{most}, 1};
   for (int64_t rows = plan->context->layer->alignment; rows < most;) {

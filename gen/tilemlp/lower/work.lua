@@ -63,6 +63,9 @@ end
 -- The planner takes the fused path's traffic to be hidden, and so this much cheaper than a pass.
 local EXPOSED = 7
 
+-- A combine runs beside the next fused kernel, which hides some of it.
+local BESIDE = 4
+
 --- A pass over a buffer.
 ---@param program tilemlp.Program
 ---@param operation tilemlp.Operation
@@ -74,7 +77,8 @@ local function price_pass(program, operation, name, joins, times)
   local work = { text = operation.outputs[1], needs = operation.needs, rows = operation.when }
   work.m, work.n = { axis = buffer.rows, times = 1 }, { axis = buffer.cols, times = 1 }
   work.element_bytes = math.ceil((times or 1) * formats.bytes(program, buffer))
-  add(program.work.fused, work, { joins = joins, element_bytes = EXPOSED * work.element_bytes })
+  local dearer = operation.kind == "combine" and BESIDE or EXPOSED
+  add(program.work.fused, work, { joins = joins, element_bytes = dearer * work.element_bytes })
   add(program.work.library, work, { joins = joins })
 end
 

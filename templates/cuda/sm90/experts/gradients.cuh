@@ -9,6 +9,42 @@
 
 namespace {
 
+/* Most items are all of their sum, and are only rounded and stored. An expert's sum is short, so
+ * that case has an epilogue of its own, with few instructions. It borrows the other's registers. */
+template <bool kTransposed> struct WholeSumEpilogue {
+  static constexpr int kSlices = SumEpilogue::kSlices, kUnroll = kSlices;
+  Cursor &to;
+  Held<kSlices> &held;
+
+  DEVICE bool applies() const {
+    return !to.has(Cursor::kFp32 | Cursor::kAdd | Cursor::kWriteCarry);
+  }
+
+  DEVICE void hold(const Accumulators<kItemCols> &sums) const {
+#pragma unroll
+    for (int patch = 0; patch < kSlices; patch++) {
+      const auto pair = [&](int i) {
+        return pack_pair(sums[(8 * patch) + i], sums[(8 * patch) + i + 1]);
+      };
+      held.fragments[patch] =
+          kTransposed ? make_uint4(pair(0), pair(2), pair(4), pair(6)) : round_patch(sums, patch);
+    }
+  }
+
+  DEVICE void prepare_slice(int /*slice*/) const {}
+
+  DEVICE void run_slice(const Consumer &consumer, int slice) const {
+    if constexpr (kTransposed) {
+      const Chunk chunk = TransposedSumEpilogue::to_chunk(consumer.scratch(), held.take());
+      if (to.has(1U << slice)) store_chunk(to.out_at<Element>(0), chunk);
+      to.out += to.out_down;
+    } else {
+      const Chunk chunk = to_chunk(consumer.scratch(), held.take());
+      if (to.has(1U << slice)) store_chunk(to.out_at<Element>(slice), chunk);
+    }
+  }
+};
+
 template <bool kTransposed> struct WeightGradients {
   static constexpr bool kGathers = true, kSumsRows = true;
   static constexpr int kCols = kItemCols;
@@ -44,21 +80,34 @@ template <bool kTransposed> struct WeightGradients {
 
   DEVICE void consume(Consumer &consumer, Mailbox &mailbox) const {
     std::conditional_t<kTransposed, TransposedSumEpilogue, SumEpilogue> epilogue;
+    WholeSumEpilogue<kTransposed> whole{epilogue.to, epilogue.held};
     while (const Item item = mailbox.receive()) {
       Accumulators<kCols> totals;
-      consumer.multiply<false, false>(totals, steps_of(item), epilogue);
-      epilogue.hold(consumer, totals);
+      if (whole.applies()) {
+        consumer.multiply<false, false>(totals, steps_of(item), whole);
+      } else {
+        consumer.multiply<false, false>(totals, steps_of(item), epilogue);
+      }
 
       Destination to{};
       to.item_cols = kCols;
       to.sum =
           expert_sum(sums[item.product], &groups[item.product], item.expert, item.has(Item::kOpens),
                      item.has(Item::kCloses), item.has(Item::kSecondSlot));
-      const Corner corner = Corner::of(consumer, item);
+      const Corner corner{item.row + (consumer.warp * kWarpRows), item.col, INT_MAX};
       epilogue.to =
           kTransposed ? TransposedSumEpilogue::cursor_of(to.sum, corner) : Cursor::of(to, corner);
+      if (whole.applies()) {
+        whole.hold(totals);
+      } else {
+        epilogue.hold(consumer, totals);
+      }
     }
-    consumer.drain(epilogue);
+    if (whole.applies()) {
+      consumer.drain(whole);
+    } else {
+      consumer.drain(epilogue);
+    }
   }
 
   static const char *start(const tilemlp_queue *queue, const tilemlp_product *products, int count,
@@ -70,11 +119,11 @@ template <bool kTransposed> struct WeightGradients {
       job.sums[i] = product.sum;
       job.groups[i] = product.group;
     }
-    job.source =
-        static_cast<const Element *>((kTransposed ? products->right : products->left)->data);
+    const tilemlp_routing &routing = *products->group.routing;
+    TRY(find_tokens(routing, kTransposed ? products->right[0] : products->left[0], &job.source));
     const int64_t units = kTransposed ? products->sum.out.rows : products->sum.out.cols;
     const auto across = static_cast<int>(ceil_div<int64_t>(units, kCols));
-    job.work = {*products->group.routing, count, across, waits, nullptr};
+    job.work = {routing, count, across, waits, nullptr};
     return launch_job(queue, job);
   }
 };

@@ -19,7 +19,7 @@ struct Item {
 
   int product; /* negative once the tickets have run out */
   int row, col;
-  int end = 0; /* of the rows that are to be stored */
+  int end = 0; /* of the expert's rows, where the item has routed rows */
   int expert = 0;
   int first = 0, count = 0; /* the expert's rows in the tile */
   int flags = 0;

@@ -43,35 +43,57 @@ template <class Body> DEVICE void with_sharing(const Item &item, Body body) {
   }
 }
 
+/* A token's place in x or dy is counted in the largest power of two that divides a row. An address
+ * is then a shift and an add. With a 64-bit product for each copy, two warps could not keep up. */
+constexpr uint32_t kTokenBytes = LAYER_HIDDEN * sizeof(Element);
+constexpr uint32_t kPlaceBytes = kTokenBytes & -kTokenBytes, kNowhere = UINT32_MAX;
+
+inline const char *find_tokens(const tilemlp_routing &routing, const tilemlp_matrix &m,
+                               const Element **source) {
+  *source = static_cast<const Element *>(m.data);
+  const bool fits = routing.all_rows / LAYER_TOP_K * (kTokenBytes / kPlaceBytes) <= kNowhere;
+  return fits ? nullptr : "x is too large for the fused path to gather from";
+}
+
 /* A warp that copies tokens into the left panel, 16 bytes a thread. Each copy takes 128 bytes of
  * four rows, and lays them out as TMA's swizzle would. A row whose choice is negative is zeros. */
 struct Gatherer {
-  static constexpr int kRowsAtOnce = 4, kChunksInRow = kBox / kChunk, kRowBytes = kBoxBytes / kBox;
+  static constexpr int kRowsAtOnce = 4, kCopies = kLanes / kRowsAtOnce, kRowBytes = 128;
 
   Ring ring;
   int warp; /* 0 or 1 */
 
-  static DEVICE int choice_at(const tilemlp_routing &routing, int row, bool exists) {
-    return exists ? routing.choices[static_cast<int>(routing.rows.start) + row] : -1;
+  /* Of 32 rows, eight neighbouring lanes look up those that they will copy together. */
+  static DEVICE int my_row() {
+    return static_cast<int>((threadIdx.x % kCopies * kRowsAtOnce) +
+                            (threadIdx.x % kLanes / kCopies));
   }
 
-  /* Copies 32 rows to the same place in kBoxes boxes. Lane i has the ith row's choice. */
+  static DEVICE int choice_at(const tilemlp_routing &routing, int row, int end) {
+    return row < end ? routing.choices[row] : -1;
+  }
+
+  static DEVICE uint32_t place_of(int choice) {
+    return choice < 0 ? kNowhere
+                      : static_cast<uint32_t>(token_of(choice)) * (kTokenBytes / kPlaceBytes);
+  }
+
+  /* Copies 32 rows to the same rows of kBoxes boxes. */
   template <int kBoxes>
-  static DEVICE void copy_rows(uint32_t to, const Element *source, int first_col, int choice) {
-    const int tokens = choice < 0 ? -1 : token_of(choice);
-    const int row = ptx::lane() / kChunksInRow;
-    const int chunk = ptx::lane() % kChunksInRow;
-    const int col = first_col + (chunk * kChunk);
+  static DEVICE void copy_rows(uint32_t to, const Element *source, int first_col, uint32_t places) {
+    const uint32_t row = threadIdx.x % kLanes / kCopies;
+    const uint32_t chunk = threadIdx.x % kCopies;
+    const uint32_t col = first_col + (chunk * kChunk);
     const uint32_t even = to + (row * kRowBytes) + ((chunk ^ row) * 16);
 #pragma unroll
-    for (int top = 0; top < kLanes; top += kRowsAtOnce) {
-      const int token = __shfl_sync(~0U, tokens, top + row);
-      const Element *from = ptx::row_of(source + col, token);
-      const uint32_t place = (even ^ (top % 8 * 16)) + (top * kRowBytes);
+    for (int i = 0; i < kCopies; i++) {
+      const uint32_t place = __shfl_sync(~0U, places, i, kCopies);
+      const char *from = ptx::offset_by<kPlaceBytes>(source + col, place);
+      const uint32_t into = (even ^ (i % 2 * kRowsAtOnce * 16)) + (i * kRowsAtOnce * kRowBytes);
 #pragma unroll
       for (int box = 0; box < kBoxes; box++) {
-        ptx::copy_16_bytes_or_zeros(place + (box * kBoxBytes), from + (box * kBox),
-                                    token >= 0 && col + (box * kBox) < LAYER_HIDDEN);
+        ptx::copy_16_bytes_or_zeros(into + (box * kBoxBytes), from + (box * kRowBytes),
+                                    place != kNowhere && col + (box * kBox) < LAYER_HIDDEN);
       }
     }
   }
@@ -86,9 +108,10 @@ struct Gatherer {
   /* For a sum over the hidden dimension: each warp has one box of the item's rows. */
   DEVICE void gather_across(const tilemlp_routing &routing, const Element *source,
                             const Item &item) {
-    const int row = item.row + (warp * kBox) + ptx::lane();
-    const int upper = choice_at(routing, row, row < item.end);
-    const int lower = choice_at(routing, row + kLanes, row + kLanes < item.end);
+    const auto tile = static_cast<int>(routing.rows.start);
+    const int row = tile + item.row + (warp * kBox) + my_row();
+    const uint32_t upper = place_of(choice_at(routing, row, tile + item.end));
+    const uint32_t lower = place_of(choice_at(routing, row + kLanes, tile + item.end));
 #pragma unroll 1
     for (int step = 0; step < kHiddenSteps; step++) {
       fill_stage([&](uint32_t stage) {
@@ -102,22 +125,24 @@ struct Gatherer {
   /* For a sum over the expert's rows, from `first_term` on: each warp has half of a step's. */
   DEVICE void gather_down(const tilemlp_routing &routing, const Element *source, const Item &item,
                           int first_term) {
-    const auto choice_from = [&](int term) {
-      const int mine = term + (warp * kLanes) + ptx::lane();
-      return choice_at(routing, item.first + mine, mine >= 0 && mine < item.count);
-    };
+    const int begin = static_cast<int>(routing.rows.start) + item.first;
+    const int end = begin + item.count;
+    int top = begin + first_term + (warp * kLanes);
+
     /* A step is too short for a trip to L2, so the choices are fetched two ahead. */
-    int choices[] = {choice_from(first_term), choice_from(first_term + kStepDepth)};
+    int choices[] = {top + my_row() < begin ? -1 : choice_at(routing, top + my_row(), end),
+                     choice_at(routing, top + kStepDepth + my_row(), end)};
 #pragma unroll 1
-    for (int term = first_term; term < item.count;) {
+    while (top < end) {
 #pragma unroll
       for (int &choice : choices) {
-        if (term >= item.count) break;
+        if (top >= end) break;
+        const uint32_t places = place_of(choice);
         fill_stage([&](uint32_t stage) {
-          copy_rows<kLeftBoxes>(stage + (warp * kLanes * kRowBytes), source, item.row, choice);
+          copy_rows<kLeftBoxes>(stage + (warp * kLanes * kRowBytes), source, item.row, places);
         });
-        choice = choice_from(term + (2 * kStepDepth));
-        term += kStepDepth;
+        choice = choice_at(routing, top + (2 * kStepDepth) + my_row(), end);
+        top += kStepDepth;
       }
     }
   }

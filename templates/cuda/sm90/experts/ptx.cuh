@@ -22,12 +22,11 @@ DEVICE void tma_load_layer(uint32_t to, const CUtensorMap *map, int inner, int o
   }
 }
 
-/* One instruction, where the compiler would use three. */
-DEVICE const Element *row_of(const Element *start, int row) {
-  const Element *address;
-  asm("mad.wide.s32 %0, %1, %2, %3;"
-      : "=l"(address)
-      : "r"(row), "n"(int{LAYER_HIDDEN * sizeof(Element)}), "l"(start));
+/* start + index * kBytes. Left to the compiler, that becomes a 64-bit product and a second shift.
+ */
+template <uint32_t kBytes> DEVICE const char *offset_by(const void *start, uint32_t index) {
+  const char *address;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "n"(kBytes), "l"(start));
   return address;
 }
 

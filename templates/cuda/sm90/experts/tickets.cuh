@@ -48,7 +48,6 @@ template <class Job> struct Tickets {
     item.first = span.first - static_cast<int>(routing.rows.start);
     item.count = span.count;
     if constexpr (Job::kSumsRows) {
-      item.end = LAYER_HIDDEN;
       item.flags |= (span.opens ? Item::kOpens : 0) | (span.closes ? Item::kCloses : 0) |
                     (routing.carry_slots[expert] ? Item::kSecondSlot : 0);
     } else {

@@ -45,6 +45,13 @@ struct TransposedSumEpilogue : SumEpilogue {
     return bit_cast<Chunk>(ptx::load_shared(scratch + offset_of(square, lane / 2 % 8)));
   }
 
+  static DEVICE Chunk to_chunk(uint32_t scratch, uint4 fragment) {
+    __syncwarp();
+    write(scratch, fragment);
+    __syncwarp();
+    return read(scratch);
+  }
+
   /* The transpose moves 16 bits at a time, so two patches' next bytes travel side by side. */
   DEVICE void hold(const Consumer &consumer, const Accumulators<kItemCols> &sums) {
     const auto four = [](int first, auto word) {
@@ -71,10 +78,7 @@ struct TransposedSumEpilogue : SumEpilogue {
     const int odd = slice % 2;
     const uint32_t scratch = consumer.scratch() + (slice / 2 * kPatchBytes);
     if (!odd) next_bytes = read(scratch);
-    __syncwarp();
-    write(scratch, held.take());
-    __syncwarp();
-    const Chunk top_halves = read(scratch);
+    const Chunk top_halves = to_chunk(scratch, held.take());
     if (!to.has(1)) return;
 
     float values[kChunk];

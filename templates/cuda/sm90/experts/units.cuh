@@ -55,7 +55,7 @@ const char *launch_over_units(const tilemlp_queue *queue, const tilemlp_product 
     }
 #endif
   }
-  job.source = static_cast<const Element *>(products->left[0].data);
+  TRY(find_tokens(*products->group.routing, products->left[0], &job.source));
   job.out = *pointwise;
   const auto across = static_cast<int>(ceil_div<int64_t>(pointwise->units, Job::kCols));
   job.work = {*products->group.routing, 1, across, true, nullptr};
