@@ -207,14 +207,14 @@ __global__ void __launch_bounds__(kCombineWarps *kLanes)
 }
 
 /* A combine is bound by memory, and a product by the tensor cores. So if a fused kernel follows,
- * which never needs the sum or the space, the combine takes only a quarter of the multiprocessors.
+ * which never needs the sum or the space, the combine takes under a fifth of the multiprocessors.
  * That kernel starts on the others at once, and its remaining clusters join it later. */
 inline const char *combine_in_company(const tilemlp_queue *queue, const tilemlp_combine &job) {
   State &state = state_of(queue);
   cudaLaunchAttribute in_pairs{}; /* so that what is left can form clusters */
   in_pairs.id = cudaLaunchAttributeClusterDimension;
   in_pairs.val.clusterDim = {1, 2, 1};
-  const int pairs = std::max(1, state.multiprocessors / 8);
+  const int pairs = std::max(1, state.multiprocessors / 11);
   cudaLaunchConfig_t config = launch_config(queue, dim3(1, 2 * pairs), dim3(kLanes, kCombineWarps));
   config.attrs = &in_pairs;
   config.numAttrs = 1;
