@@ -158,12 +158,12 @@ static void list_pass(const tilemlp_plan *plan, search *found, int pass, double 
     for (int r = rows.count; r > 0; r--) {
       const candidate next = {
           .pass = pass,
-          .order = ((r % rows.count * MAX_SIZES) + b) * VARIANTS,
+          .order = ((r % rows.count * MAX_SIZES) + b + pass) * VARIANTS,
           .schedule = {.rows = rows.values[r % rows.count], .block = blocks.values[b]}};
       const double working = add_candidates(plan, found, next);
       const double step = found->fastest[pass] + found->fastest[BACKWARD];
-      if (working < DBL_MAX && working > found->fastest[pass] + ((slowdown - WORTHWHILE) * step))
-        break;
+      const double limit = found->fastest[pass] + ((slowdown - WORTHWHILE) * step);
+      if (cuts && working < DBL_MAX && working > limit) break;
     }
   }
 }
@@ -176,15 +176,14 @@ static int by_bytes(const void *left, const void *right) {
 }
 
 /* Walks up in bytes, keeping the fastest of each pass, until the two together take no more than
- * `enough` seconds. Returns what they take, or 0 if a pass has no schedule. */
-static double sweep(const search *found, double enough, const candidate *best[2]) {
-  best[FORWARD] = best[BACKWARD] = NULL;
-  double seconds = 0;
+ * `enough` seconds. Returns what they take, which is DBL_MAX if a pass has no schedule. */
+static double sweep(const search *found, double enough, candidate best[2]) {
+  best[FORWARD].seconds = best[BACKWARD].seconds = DBL_MAX;
+  double seconds = DBL_MAX;
   for (const candidate *next = found->list; next < found->list + found->count; next++) {
-    const candidate **held = &best[next->pass];
-    if (!*held || next->seconds < WORTHWHILE * (*held)->seconds) *held = next;
-    if (!best[FORWARD] || !best[BACKWARD]) continue;
-    seconds = best[FORWARD]->seconds + best[BACKWARD]->seconds;
+    if (next->seconds < WORTHWHILE * best[next->pass].seconds) best[next->pass] = *next;
+    if (best[FORWARD].seconds == DBL_MAX || best[BACKWARD].seconds == DBL_MAX) continue;
+    seconds = best[FORWARD].seconds + best[BACKWARD].seconds;
     if (seconds <= enough) break;
   }
   return seconds;
@@ -195,15 +194,15 @@ static bool choose(tilemlp_plan *plan, candidate *list, int64_t budget, double s
   list_pass(plan, &found, BACKWARD, slowdown);
   list_pass(plan, &found, FORWARD, slowdown);
   qsort(found.list, (size_t)found.count, sizeof *found.list, by_bytes);
-  const candidate *best[2];
+  candidate best[2] = {{0}};
   const double fastest = sweep(&found, 0, best);
-  if (fastest == 0) return false;
+  if (fastest == DBL_MAX) return false;
   sweep(&found, slowdown * fastest, best);
-  plan->forward = best[FORWARD]->schedule;
-  plan->backward = best[BACKWARD]->schedule;
+  plan->forward = best[FORWARD].schedule;
+  plan->backward = best[BACKWARD].schedule;
   plan->forward_layout = tilemlp_forward_layout(plan, &plan->forward);
   plan->backward_layout = tilemlp_backward_layout(plan, &plan->backward);
-  plan->workspace_bytes = larger(best[FORWARD]->bytes, best[BACKWARD]->bytes);
+  plan->workspace_bytes = larger(best[FORWARD].bytes, best[BACKWARD].bytes);
   return true;
 }
 

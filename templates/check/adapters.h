@@ -35,7 +35,8 @@ static void *upload_param(window empty, const problem *inputs, int param, int64_
 /* As in a fine-tune: adapters leave the weights frozen. */
 static tilemlp_dtype gradient_type(int param) {
   if (param <= TILEMLP_DOWN && (LAYER_ADAPTER || LAYER_NF4)) return TILEMLP_NONE;
-  return LAYER_FP32_FACTORS && is_factor(param) ? TILEMLP_FP32 : LAYER_DTYPE;
+  if (LAYER_FP32_FACTORS && is_factor(param)) return TILEMLP_FP32;
+  return LAYER_DTYPE;
 }
 
 static comparison compare_floats(const float *device, int64_t size, const expectation *all) {
