@@ -49,8 +49,7 @@ typedef enum mistake {
 } mistake;
 
 /* The table is added first, then the first MLP's gate and up, and the second MLP last. */
-static const char *make_mistake(model *m, mistake which) {
-  tensor *table = &m->tensors[m->tensor_count - 1];
+static const char *make_mistake(model *m, tensor *table, mistake which) {
   tensor *gate = m->blocks[0].params[TILEMLP_GATE], *up = m->blocks[0].params[TILEMLP_UP];
   tensor *later = m->blocks[1].params[TILEMLP_UP];
   switch (which) {
@@ -97,14 +96,14 @@ void bad_borrowed_buffers(void) {
   for (mistake which = 0; which < MISTAKES; which++) {
     set_scene("mistake %d", (int)which);
     model *m = chain_of(NARROW, 2);
-    add_table(m, 3, 0);
+    tensor *table = add_table(m, 3, 0);
     tilemlp_ranks_config config = config_for(which == NOT_BORROWING ? DDP : BORROWING);
     config.grads_in_weights_type = config.lasting_carry = true;
     model_open(m, config);
 
     tensor right[MAX_TENSORS];
     for (int i = 0; i < m->tensor_count; i++) right[i] = m->tensors[i];
-    const char *cause = make_mistake(m, which);
+    const char *cause = make_mistake(m, table, which);
     for (int i = 0; i < m->tensor_count && !is_culprit(); i++) m->tensors[i] = right[i];
     expect_status(model_add(m), is_culprit() ? TILEMLP_BAD_ARGUMENT : TILEMLP_OK,
                   is_culprit() ? cause : "");
