@@ -112,6 +112,8 @@ inline const char *fill_state(State &state, const tilemlp_config *config, tileml
 inline void close_device(void *opened) {
   auto *state = static_cast<State *>(opened);
 #if !LAYER_FP8
+  if (state->second_stream) cudaStreamDestroy(state->second_stream);
+  if (state->lane_event) cudaEventDestroy(state->lane_event);
   if (state->cublas) cublasDestroy(state->cublas);
 #if LAYER_BIAS
   if (state->cublas_lt) cublasLtDestroy(state->cublas_lt);
@@ -134,17 +136,13 @@ inline const char *begin(const tilemlp_queue *queue) {
   TRY(cudaGetDevice(&current));
   if (current != state.device)
     return "the current device is not the one that the context was made on";
-#if LAYER_FP8
-  return queue->fused ? begin_on_hopper(queue) : nullptr;
-#else
 #if LAYER_CAN_FUSE
   if (queue->fused) return begin_on_hopper(queue);
 #endif
 #if LAYER_EXPERTS
   TRY(refuse_capture(queue));
 #endif
-  return why_failed(cublasSetStream(state.cublas, static_cast<cudaStream_t>(queue->stream)));
-#endif
+  return nullptr;
 }
 
 inline const char *multiply(const tilemlp_queue *queue, const tilemlp_product *products,

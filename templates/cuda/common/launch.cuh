@@ -31,6 +31,8 @@ struct State {
 #if LAYER_BIAS
   struct cublasLtContext *cublas_lt; /* or null */
 #endif
+  cudaStream_t second_stream;
+  cudaEvent_t lane_event;
   cublasComputeType_t compute_type = CUBLAS_COMPUTE_32F;
   int64_t advised_workspace; /* what NVIDIA advises for cuBLAS on this card, in bytes */
 #endif

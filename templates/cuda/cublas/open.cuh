@@ -18,6 +18,8 @@ inline const char *open_library(State &state, int major) {
   TRY(load(thin_term_kernel));
   TRY(load(dropout_kernel));
 #endif
+  TRY(cudaStreamCreateWithFlags(&state.second_stream, cudaStreamNonBlocking));
+  TRY(cudaEventCreateWithFlags(&state.lane_event, cudaEventDisableTiming));
   TRY(cublasCreate(&state.cublas));
   TRY(cublasSetMathMode(state.cublas, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
   if (state.shares_card) TRY(cublasSetSmCountTarget(state.cublas, state.multiprocessors));

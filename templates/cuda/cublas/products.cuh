@@ -1,7 +1,7 @@
 /* Products through cuBLAS, for any card, type and alignment. */
 #pragma once
 
-#include "cuda/cublas/gemm.cuh"
+#include "cuda/cublas/lanes.cuh"
 
 #if LAYER_BIAS
 #include "cuda/cublas/bias.cuh"
@@ -11,9 +11,6 @@
 #endif
 
 namespace {
-
-/* The elements of a result that one multiprocessor makes at a time, in cuBLAS's large kernels. */
-constexpr int64_t kCublasItem = int64_t{128} * 256;
 
 /* out (+)= the part of a product that starts at (row, col). */
 inline const char *add_terms(const tilemlp_queue *queue, const tilemlp_product &product,
@@ -34,10 +31,11 @@ inline const char *add_terms(const tilemlp_queue *queue, const tilemlp_product &
   return nullptr;
 }
 
-/* Gives cuBLAS the start of the staging as its workspace: `bytes` of it, as far as that helps. */
+/* Gives cuBLAS a queue's stream, and up to `bytes` at the start of its staging as a workspace. */
 inline const char *lend_staging(const tilemlp_queue *queue, int64_t &bytes) {
   const State &state = state_of(queue);
   bytes = std::clamp(bytes - (bytes % kCublasBytes), kCublasBytes, state.advised_workspace);
+  TRY(cublasSetStream(state.cublas, static_cast<cudaStream_t>(queue->stream)));
   return why_failed(cublasSetWorkspace(state.cublas, queue->staging, bytes));
 }
 
@@ -57,7 +55,7 @@ inline const char *multiply_directly(const tilemlp_queue *queue, const tilemlp_p
 /* The sides of the panel, of at most `room` elements, that covers `out` in the fewest steps. Of
  * those it is the squarest, which reads the factors least. */
 inline tilemlp_shape panel_for(const tilemlp_matrix &out, int64_t room) {
-  const int64_t step = room < 4 * kCublasItem ? 32 : 128;
+  const int64_t step = room < (1 << 17) ? 32 : 128;
   tilemlp_shape best{};
   int64_t least = INT64_MAX;
   for (int64_t cols = 2 * step; cols - (2 * step) < out.cols && cols * step <= room;
@@ -72,51 +70,58 @@ inline tilemlp_shape panel_for(const tilemlp_matrix &out, int64_t room) {
 
 /* cuBLAS rounds a 16-bit result in every call. So a sum that takes more than one passes through
  * fp32 panels in the staging. They are whole waves, so that no multiprocessor idles. */
-inline const char *multiply_in_panels(const tilemlp_queue *queue, const tilemlp_product &product) {
+inline const char *multiply_in_panels(Lanes &lanes, const tilemlp_product &product) {
   const tilemlp_matrix &out = product.sum.out;
-  const int64_t wave = state_of(queue).multiprocessors * kCublasItem;
-  const int64_t room = (queue->staging_bytes - kCublasBytes) / int64_t{sizeof(float)};
+  const int64_t wave = wave_of(lanes.queues);
+  const int64_t room = panel_room(lanes.queues);
   const auto [height, width] = panel_for(out, room < wave ? room : room - (room % wave));
-  int64_t lent = queue->staging_bytes - (height * width * int64_t{sizeof(float)});
-  TRY(lend_staging(queue, lent));
-  Addend addend{};
-  tilemlp_matrix &panel = addend.matrix;
-  panel.data = static_cast<char *>(queue->staging) + lent;
-  panel.stride = width;
   for (int64_t row = 0; row < out.rows; row += height) {
     for (int64_t col = 0; col < out.cols; col += width) {
-      panel.rows = std::min(height, out.rows - row);
-      panel.cols = std::min(width, out.cols - col);
+      const tilemlp_queue *queue = lanes.next();
+      int64_t lent = queue->staging_bytes - (height * width * int64_t{sizeof(float)});
+      TRY(lend_staging(queue, lent));
+      Addend panel{{static_cast<char *>(queue->staging) + lent, std::min(height, out.rows - row),
+                    std::min(width, out.cols - col), width, false}};
       tilemlp_sum sum = product.sum;
-      sum.out = part_of(out, row, panel.rows, col, panel.cols);
+      sum.out = part_of(out, row, panel.matrix.rows, col, panel.matrix.cols);
       if (sum.carry) sum.carry += (row * sum.carry_stride) + col;
 #if LAYER_BIAS
-      if (product.bias) addend.bias = static_cast<const Element *>(product.bias) + col;
-      addend.bias_scale = product.bias_scale;
+      if (product.bias) panel.bias = static_cast<const Element *>(product.bias) + col;
+      panel.bias_scale = product.bias_scale;
 #endif
-      TRY(add_terms(queue, product, row, col, panel, true, false));
-      TRY(merge(queue, sum, addend));
+      TRY(add_terms(queue, product, row, col, panel.matrix, true, false));
+      TRY(merge(queue, sum, panel));
     }
   }
   return nullptr;
 }
 
-inline const char *multiply_one(const tilemlp_queue *queue, const tilemlp_product &product) {
-#if LAYER_BIAS
-  if (product.bias && !product.sum.fp32) {
-    BiasedProduct biased;
-    return biased.choose(queue, product) ? biased.multiply(queue, product)
-                                         : multiply_in_panels(queue, product);
-  }
-#endif
-  return product.sum.fp32 || is_one_call(product) ? multiply_directly(queue, product)
-                                                  : multiply_in_panels(queue, product);
+inline bool needs_panels(const tilemlp_product &product) {
+  return !product.sum.fp32 && !is_one_call(product);
 }
 
+inline const char *multiply_one(Lanes &lanes, const tilemlp_product &product) {
+  if (needs_panels(product)) return multiply_in_panels(lanes, product);
+#if LAYER_BIAS
+  if (product.bias && !product.sum.fp32) {
+    const tilemlp_queue *queue = lanes.next();
+    BiasedProduct biased;
+    return biased.choose(queue, product) ? biased.multiply(queue, product)
+                                         : multiply_in_panels(lanes, product);
+  }
+#endif
+  return multiply_directly(lanes.next(), product);
+}
+
+/* The caller's stream waits for the second lane even after a failure, since it uses the staging. */
 inline const char *multiply_by_library(const tilemlp_queue *queue, const tilemlp_product *products,
                                        int count) {
-  for (int i = 0; i < count; i++) TRY(multiply_one(queue, products[i]));
-  return nullptr;
+  Lanes lanes{{*queue, *queue}};
+  if (std::any_of(products, products + count, needs_panels)) TRY(lanes.fork());
+  const char *failure = nullptr;
+  for (int i = 0; i < count && !failure; i++) failure = multiply_one(lanes, products[i]);
+  const char *unjoined = lanes.follow(0);
+  return failure ? failure : unjoined;
 }
 
 } // namespace
