@@ -77,6 +77,7 @@ typedef struct tilemlp_machine {
   double flops, bytes_per_second;
   double launch_seconds, item_seconds; /* beyond their arithmetic */
   double carry_bytes; /* the cost of passing an element through a carry, as bytes moved */
+  double byte_share;  /* with no budget, a byte of workspace counts as this share of the time */
   int64_t workers, item_rows, item_cols; /* a product is cut into items, run `workers` at a time */
   int64_t min_staging, max_staging;
   bool stages_sums; /* its kernels pass sums through the staging, as a library's always do */

@@ -130,6 +130,7 @@ static double add_candidates(const tilemlp_plan *plan, search *found, candidate 
   const uint32_t results = backward ? plan->gradients : forward_results(plan->fused);
   const tilemlp_schedule *schedule = &next.schedule;
   if (tilemlp_place_buffers(plan, schedule, results, NULL, NULL) > found->budget) return DBL_MAX;
+  const double byte_share = found->budget == INT64_MAX ? machine_of(plan)->byte_share : 0;
   tilemlp_cost cost = {0, 0};
   double least = DBL_MAX;
   for (int i = 0; i < (backward ? VARIANTS : 1); i++, next.order++) {
@@ -142,10 +143,11 @@ static double add_candidates(const tilemlp_plan *plan, search *found, candidate 
     if (cost.working == 0) cost = tilemlp_pass_cost(plan, results, schedule->rows, schedule->block);
     next.seconds = cost.working + cost.idle;
     if (backward) next.seconds += tilemlp_sums_cost(plan, schedule, &layout);
-    found->list[found->count++] = next;
     if (next.seconds < least) least = next.seconds;
+    next.seconds *= 1 + (byte_share * (double)next.bytes);
+    if (next.seconds < found->fastest[next.pass]) found->fastest[next.pass] = next.seconds;
+    found->list[found->count++] = next;
   }
-  if (least < found->fastest[next.pass]) found->fastest[next.pass] = least;
   return least - cost.idle;
 }
 

@@ -26,18 +26,23 @@
 
 namespace {
 
-/* Rates are an H100's under sustained load; other cards have much the same ratios. */
-inline void describe_machines(const State &state, tilemlp_device *device) {
-#if LAYER_FP32
-  const double flops_each = state.compute_type == CUBLAS_COMPUTE_32F ? 0.4e12 : 2.8e12;
-#else
-  const double flops_each = 5.6e12;
-#endif
+/* cuBLAS sustains about 70% of the tensor cores' peak, and a pass 90% of the memory's. The other
+ * figures were fitted on an H100. */
+inline const char *describe_machines(const State &state, const cudaDeviceProp &card,
+                                     tilemlp_device *device) {
+  int kilohertz = 0, memory_kilohertz = 0;
+  TRY(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrClockRate, state.device));
+  TRY(cudaDeviceGetAttribute(&memory_kilohertz, cudaDevAttrMemoryClockRate, state.device));
+  const bool is_large = card.major < 11 && (card.major > 8 || card.minor == 0); /* A100 to B300 */
+  const int per_clock = is_large ? 2048 << (card.major - 8) : 1024;
   tilemlp_machine &library = device->library;
-  library.flops = flops_each * state.multiprocessors;
-  library.bytes_per_second = 3e12;
-  library.launch_seconds = 6e-6;
-  library.item_seconds = 1e-6;
+  library.flops = 0.7 * per_clock * 1e3 * kilohertz * state.multiprocessors;
+#if LAYER_FP32
+  library.flops *= state.compute_type == CUBLAS_COMPUTE_32F ? 256.0 / per_clock : 0.5;
+#endif
+  library.bytes_per_second = std::max(0.895 * 250 * memory_kilohertz * card.memoryBusWidth, 1e11);
+  library.launch_seconds = 12e-6;
+  library.item_seconds = 2e-6;
   library.carry_bytes = 12;
   library.workers = state.multiprocessors;
   library.item_rows = 128;
@@ -45,16 +50,19 @@ inline void describe_machines(const State &state, tilemlp_device *device) {
   library.min_staging = 32 << 10; /* the least for cuBLAS's workspace, and as much for a panel */
 #if LAYER_ADAPTER
   library.min_staging *= 2; /* a thin product takes four such parts */
-#endif
   library.max_staging = 128 << 20;
+#else
+  library.max_staging = (int64_t{state.multiprocessors} + 4) << 18; /* a wave for each lane */
+#endif
 
   /* The fused kernels hide their traffic, so a byte costs only the power that it draws. */
   tilemlp_machine &fused = device->fused = library;
+  fused.flops = 5.6e12 * state.multiprocessors;
 #if LAYER_FP8
   fused.flops *= 1.85;
 #endif
   fused.bytes_per_second = 20e12;
-  fused.item_seconds = 2e-6;
+  fused.launch_seconds = 6e-6;
   fused.carry_bytes = 10;
 #if LAYER_ADAPTER && LAYER_CAN_FUSE
   fused.max_staging = kPartsBytesWanted;
@@ -62,15 +70,16 @@ inline void describe_machines(const State &state, tilemlp_device *device) {
 #else
   fused.max_staging = 4 << 20;
 #endif
+  library.byte_share = 0.02 / (1 << 30); /* panels make speed dear in memory */
+  return nullptr;
 }
 
 inline const char *fill_state(State &state, const tilemlp_config *config, tilemlp_device *device) {
-  int major = 0;
-  int available = 0;
+  cudaDeviceProp card{};
   TRY(cudaGetDevice(&state.device));
-  TRY(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, state.device));
-  TRY(cudaDeviceGetAttribute(&available, cudaDevAttrMultiProcessorCount, state.device));
-  if (major < 8) return "the card is older than sm_80";
+  TRY(cudaGetDeviceProperties(&card, state.device));
+  if (card.major < 8) return "the card is older than sm_80";
+  const int available = card.multiProcessorCount;
   state.shares_card = config->multiprocessors > 0 && config->multiprocessors < available;
   state.multiprocessors = state.shares_card ? config->multiprocessors : available;
 #if LAYER_FP32
@@ -95,18 +104,17 @@ inline const char *fill_state(State &state, const tilemlp_config *config, tileml
   TRY(load_nf4_kernels());
 #endif
 #if !LAYER_FP8
-  TRY(open_library(state, major));
+  TRY(open_library(state, card.major));
 #endif
   device->state = &state;
 #if LAYER_CAN_FUSE
-  device->why_not_fused = open_fused(state, config->intermediate, major);
+  device->why_not_fused = open_fused(state, config->intermediate, card.major);
 #elif LAYER_FP32
   device->why_not_fused = "the spec is fp32";
 #else
   device->why_not_fused = "the hidden size is not a multiple of 8";
 #endif
-  describe_machines(state, device);
-  return nullptr;
+  return describe_machines(state, card, device);
 }
 
 inline void close_device(void *opened) {

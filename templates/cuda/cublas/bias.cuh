@@ -31,10 +31,10 @@ inline const char *open_bias_epilogue(State &state) {
 /* out = left * right + bias, as cuBLASLt sees it: column-major, and so transposed. */
 class BiasedProduct {
 public:
-  /* Whether cuBLASLt has a kernel for it. */
+  /* Whether cuBLASLt has a kernel for a product that but for its bias would take one call. */
   bool choose(const tilemlp_queue *queue, const tilemlp_product &product) {
     const State &state = state_of(queue);
-    const bool fits = state.cublas_lt && product.bias_scale == 1 && is_one_call(product) &&
+    const bool fits = state.cublas_lt && product.bias_scale == 1 &&
                       reinterpret_cast<uintptr_t>(product.bias) % 16 == 0;
     if (!fits) return false;
     workspace_bytes = std::min(queue->staging_bytes, state.advised_workspace);
@@ -81,8 +81,8 @@ private:
 
   const char *describe(const State &state, const tilemlp_product &product) {
     TRY(cublasLtMatmulDescInit(&operation, state.compute_type, CUDA_R_32F));
-    TRY(set(CUBLASLT_MATMUL_DESC_TRANSA, operation_on(product.right[0])));
-    TRY(set(CUBLASLT_MATMUL_DESC_TRANSB, operation_on(product.left[0])));
+    TRY(set(CUBLASLT_MATMUL_DESC_TRANSA, product.right[0].transposed ? CUBLAS_OP_T : CUBLAS_OP_N));
+    TRY(set(CUBLASLT_MATMUL_DESC_TRANSB, product.left[0].transposed ? CUBLAS_OP_T : CUBLAS_OP_N));
     TRY(set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS));
     TRY(set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias));
     TRY(set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, state.shares_card ? state.multiprocessors : 0));

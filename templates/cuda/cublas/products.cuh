@@ -39,46 +39,27 @@ inline const char *lend_staging(const tilemlp_queue *queue, int64_t &bytes) {
   return why_failed(cublasSetWorkspace(state.cublas, queue->staging, bytes));
 }
 
-inline const char *multiply_directly(const tilemlp_queue *queue, const tilemlp_product &product) {
-  const tilemlp_sum &sum = product.sum;
-  int64_t lent = queue->staging_bytes;
-  TRY(lend_staging(queue, lent));
-#if LAYER_BIAS
-  if (product.bias) {
-    TRY(merge(queue, sum, {{}, static_cast<const Element *>(product.bias), product.bias_scale}));
-    return add_terms(queue, product, 0, 0, sum.out, sum.fp32, true);
-  }
-#endif
-  return add_terms(queue, product, 0, 0, sum.out, sum.fp32, sum.add);
-}
-
-/* The sides of the panel, of at most `room` elements, that covers `out` in the fewest steps. Of
- * those it is the squarest, which reads the factors least. */
+/* The squarest of the panels, of at most `room` elements, that cover `out` in the fewest steps. */
 inline tilemlp_shape panel_for(const tilemlp_matrix &out, int64_t room) {
-  const int64_t step = room < (1 << 17) ? 32 : 128;
-  tilemlp_shape best{};
-  int64_t least = INT64_MAX;
-  for (int64_t cols = 2 * step; cols - (2 * step) < out.cols && cols * step <= room;
-       cols += 2 * step) {
-    const int64_t rows = std::min(room / cols / step, ceil_div(out.rows, step)) * step;
+  const int64_t step = room < (1 << 17) ? 32 : 256;
+  std::pair<int64_t, tilemlp_shape> best{INT64_MAX, {}};
+  for (int64_t cols = step; cols < out.cols + step && cols * step <= 2 * room; cols += step) {
+    const int64_t rows = std::min(2 * room / cols / step, ceil_div(2 * out.rows, step)) * step / 2;
     const int64_t cost = (ceil_div(out.rows, rows) * ceil_div(out.cols, cols) * room) + rows + cols;
-    if (cost < least) best = {rows, cols};
-    least = std::min(least, cost);
+    if (cost < best.first) best = {cost, {rows, cols}};
   }
-  return best;
+  return best.second;
 }
 
-/* cuBLAS rounds a 16-bit result in every call. So a sum that takes more than one passes through
- * fp32 panels in the staging. They are whole waves, so that no multiprocessor idles. */
+/* Panels lie after cuBLAS's workspace. They are whole waves, so that no multiprocessor idles. */
 inline const char *multiply_in_panels(Lanes &lanes, const tilemlp_product &product) {
   const tilemlp_matrix &out = product.sum.out;
-  const int64_t wave = wave_of(lanes.queues);
-  const int64_t room = panel_room(lanes.queues);
-  const auto [height, width] = panel_for(out, room < wave ? room : room - (room % wave));
+  const int64_t room = (lanes.queues->staging_bytes - kCublasBytes) / kFloatBytes;
+  const auto [height, width] = panel_for(out, room - (room < lanes.wave ? 0 : room % lanes.wave));
   for (int64_t row = 0; row < out.rows; row += height) {
     for (int64_t col = 0; col < out.cols; col += width) {
       const tilemlp_queue *queue = lanes.next();
-      int64_t lent = queue->staging_bytes - (height * width * int64_t{sizeof(float)});
+      int64_t lent = queue->staging_bytes - (height * width * kFloatBytes);
       TRY(lend_staging(queue, lent));
       Addend panel{{static_cast<char *>(queue->staging) + lent, std::min(height, out.rows - row),
                     std::min(width, out.cols - col), width, false}};
@@ -96,21 +77,38 @@ inline const char *multiply_in_panels(Lanes &lanes, const tilemlp_product &produ
   return nullptr;
 }
 
+/* cuBLAS knows no carry, and rounds a 16-bit result in every call. */
 inline bool needs_panels(const tilemlp_product &product) {
-  return !product.sum.fp32 && !is_one_call(product);
+  if (product.sum.fp32) return false;
+#if LAYER_ADAPTER
+  /* A thin term waits in the result, where it would be rounded together with what is there. */
+  if (product.thin[0].low.data && product.sum.add) return true;
+#if LAYER_BIAS
+  if (product.thin[0].low.data && product.bias) return true;
+#endif
+#endif
+  const int64_t depth = product.left[0].cols;
+  return product.terms > 1 || safe_depth(depth) < depth || product.sum.carry;
 }
 
 inline const char *multiply_one(Lanes &lanes, const tilemlp_product &product) {
   if (needs_panels(product)) return multiply_in_panels(lanes, product);
+  const tilemlp_queue *queue = lanes.next();
+  int64_t lent = queue->staging_bytes;
+  TRY(lend_staging(queue, lent));
 #if LAYER_BIAS
-  if (product.bias && !product.sum.fp32) {
-    const tilemlp_queue *queue = lanes.next();
+  const tilemlp_sum &sum = product.sum;
+  if (product.bias && sum.fp32) {
+    TRY(merge(queue, sum, {{}, static_cast<const Element *>(product.bias), product.bias_scale}));
+    return add_terms(queue, product, 0, 0, sum.out, true, true);
+  }
+  if (product.bias) {
     BiasedProduct biased;
     return biased.choose(queue, product) ? biased.multiply(queue, product)
                                          : multiply_in_panels(lanes, product);
   }
 #endif
-  return multiply_directly(lanes.next(), product);
+  return add_terms(queue, product, 0, 0, product.sum.out, product.sum.fp32, product.sum.add);
 }
 
 /* The caller's stream waits for the second lane even after a failure, since it uses the staging. */
@@ -118,10 +116,10 @@ inline const char *multiply_by_library(const tilemlp_queue *queue, const tilemlp
                                        int count) {
   Lanes lanes{{*queue, *queue}};
   if (std::any_of(products, products + count, needs_panels)) TRY(lanes.fork());
-  const char *failure = nullptr;
-  for (int i = 0; i < count && !failure; i++) failure = multiply_one(lanes, products[i]);
-  const char *unjoined = lanes.follow(0);
-  return failure ? failure : unjoined;
+  const char *stopped = nullptr;
+  for (int i = 0; i < count && !stopped; i++) stopped = multiply_one(lanes, products[i]);
+  TRY(lanes.catch_up(0));
+  return stopped;
 }
 
 } // namespace
