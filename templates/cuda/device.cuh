@@ -43,7 +43,7 @@ inline const char *describe_machines(const State &state, const cudaDeviceProp &c
   library.bytes_per_second = std::max(0.895 * 250 * memory_kilohertz * card.memoryBusWidth, 1e11);
   library.launch_seconds = 12e-6;
   library.item_seconds = 2e-6;
-  library.carry_bytes = 12;
+  library.carry_bytes = 10;
   library.workers = state.multiprocessors;
   library.item_rows = 128;
   library.item_cols = 256;
@@ -63,14 +63,13 @@ inline const char *describe_machines(const State &state, const cudaDeviceProp &c
 #endif
   fused.bytes_per_second = 20e12;
   fused.launch_seconds = 6e-6;
-  fused.carry_bytes = 10;
 #if LAYER_ADAPTER && LAYER_CAN_FUSE
   fused.max_staging = kPartsBytesWanted;
   fused.stages_sums = true;
 #else
   fused.max_staging = 4 << 20;
 #endif
-  library.byte_share = 0.02 / (1 << 30); /* panels make speed dear in memory */
+  library.byte_share = 0.04 / (1 << 30); /* panels make speed dear in memory */
   return nullptr;
 }
 

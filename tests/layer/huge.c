@@ -1,4 +1,4 @@
-/* Offsets past 2^31 elements.
+/* Offsets past 2^31 elements, and other things that only huge calls reach.
  *
  * A small problem's rows are spread over three windows of a huge x and dy: at the start, across
  * element 2^31, and at the end. The other rows are zero and add nothing to a gradient, so the small
@@ -103,10 +103,27 @@ static void rows_times_intermediate_past_2_to_31(void **state) {
   run_past_2_to_31(layer->intermediate, (tilemlp_tile_policy){TILEMLP_TILE_COUNT, 1}, 2);
 }
 
+/* The library path's staging then holds a wave of fp32 results for each of two streams. */
+static void tiles_large_enough_for_two_lanes(void **state) {
+  (void)state;
+  const variant *layer = tested_layer();
+  if (!device_is_gpu() || layer->fp8 || layer->experts || has_adapters(layer)) {
+    skip_because("lanes are for cuBLAS, and are left to the plain dense layers");
+  }
+  const int64_t rows = (INT64_C(1) << 27) / layer->intermediate, tokens = 2 * rows + ROWS_BEYOND;
+  const int64_t row_bytes = layer->hidden * element_bytes(layer->dtype);
+  if (rows * row_bytes > 1 << 28) skip_because("x would be too large");
+  const windows w = {tokens, row_bytes, {0, rows - WINDOW_ROWS / 2, tokens - WINDOW_ROWS}};
+  problem p = solved_problem(SMALL_ROWS, 17);
+  run_huge(&p, &w, (tilemlp_tile_policy){TILEMLP_TILE_ROWS, rows}, TILEMLP_PATH_LIBRARY);
+  problem_free(&p);
+}
+
 int test_huge(void) {
   const struct CMUnitTest tests[] = {
       TEST(tokens_times_hidden_past_2_to_31),
       TEST(rows_times_intermediate_past_2_to_31),
+      TEST(tiles_large_enough_for_two_lanes),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }
