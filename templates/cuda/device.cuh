@@ -123,7 +123,7 @@ inline void close_device(void *opened) {
   if (state->lane_event) cudaEventDestroy(state->lane_event);
   if (state->cublas) cublasDestroy(state->cublas);
 #if LAYER_BIAS
-  if (state->cublas_lt) cublasLtDestroy(state->cublas_lt);
+  if (state->cublas_lt && cublasLtDestroy) cublasLtDestroy(state->cublas_lt);
 #endif
 #endif
   delete state;
