@@ -42,6 +42,9 @@ inline const char *describe_machines(const State &state, const cudaDeviceProp &c
 #endif
   library.bytes_per_second = std::max(0.895 * 250 * memory_kilohertz * card.memoryBusWidth, 1e11);
   library.launch_seconds = 12e-6;
+#if LAYER_BIAS
+  library.launch_seconds *= 2; /* the column sums, which no table lists, launch as often again */
+#endif
   library.item_seconds = 2e-6;
   library.carry_bytes = 10;
   library.workers = state.multiprocessors;
