@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { HIDDEN = 20, EXPERTS = 5, TOP_K = 2, MICRO_BATCHES = 2 };
+enum { HIDDEN = 20, EXPERTS = 5, TOP_K = 2, PARAMS = 4, MICRO_BATCHES = 2 };
 
 /* Everything on the device that a test has made. */
 typedef struct pool {
@@ -106,12 +106,25 @@ static void run_micro_batch(tilemlp_ranks *ranks, int32_t mlp, tilemlp_args args
   device_free(args.workspace);
 }
 
-static void expect_gradients(const tilemlp_ranks *ranks, const tilemlp_args *whole) {
+/* They start as NaN, which the expert without rows must not be left with. */
+static void lend_gradients(pool *all, tilemlp_mlp_options *options) {
+  for (int param = 0; param < TILEMLP_MAX_PARAMS; param++) {
+    if (!size_of(param)) continue;
+    options->grads[param] = drawn(all, size_of(param), 0);
+    device_fill(options->grads[param], 0xff, 4 * size_of(param));
+  }
+}
+
+static void expect_gradients(const tilemlp_ranks *ranks, const tilemlp_mlp_options *added,
+                             const tilemlp_args *whole) {
   for (int param = 0, number = 0; param < TILEMLP_MAX_PARAMS; param++) {
     if (!size_of(param)) continue;
     tilemlp_shard shard = TILEMLP_INIT(tilemlp_shard);
     require_ok("shard", tilemlp_ranks_shard(ranks, number++, &shard));
     EXPECT(sum_of_all(shard.copy ? 0 : shard.count) == size_of(param));
+    if (added->grads[param]) {
+      EXPECT(shard.weights == added->weights[param] && shard.grad == added->grads[param]);
+    }
     expect_times(shard.name, shard.grad, (float *)whole->grads[param] + shard.first, shard.count,
                  MICRO_BATCHES);
   }
@@ -132,13 +145,17 @@ static void compare_with_one_process(backend which, const int64_t *tokens, bool 
   own.routing_weights += first * TOP_K;
   if (!routing_grad) own.routing_grad = NULL;
 
-  const tilemlp_ranks_config config = config_for(which);
+  emitter emitted = {0};
+  tilemlp_ranks_config config = config_for(which);
+  if (config.emit) config.emit_state = &emitted;
   tilemlp_mlp_options options = TILEMLP_INIT(tilemlp_mlp_options);
   memcpy(options.weights, whole.weights, sizeof options.weights);
+  if (config.borrow) lend_gradients(&all, &options);
   options.no_routing_grad = !routing_grad;
   tilemlp_ranks *ranks = NULL;
   int32_t mlp = 0;
   require_ok("create", tilemlp_ranks_create(&config, &ranks));
+  emitted.ranks = ranks;
   require_ok("add", layers[ROUTED].add(ranks, &options, &mlp));
   const int64_t count = tokens[everyone.rank];
   for (int i = 1; i <= MICRO_BATCHES; i++)
@@ -148,13 +165,14 @@ static void compare_with_one_process(backend which, const int64_t *tokens, bool 
   expect_times("dx", own.dx, (float *)whole.dx + first * HIDDEN, count * HIDDEN, 1);
   expect_times("routing_grad", own.routing_grad, whole.routing_grad + first * TOP_K,
                routing_grad ? count * TOP_K : 0, 1);
-  expect_gradients(ranks, &whole);
+  expect_gradients(ranks, &options, &whole);
+  EXPECT(emitted.count == (config.emit ? PARAMS : 0));
   tilemlp_ranks_destroy(ranks);
   while (all.count > 0) device_free(all.items[--all.count]);
 }
 
 void experts_match_one_process(void) {
-  for (backend which = DDP; which <= FSDP_HOARDING; which++) {
+  for (backend which = DDP; which <= EMITTING; which++) {
     for (spread how = UNEVEN; how <= SOME_EMPTY; how++) {
       set_scene("%s, spread %d", backend_name(which), (int)how);
       compare_with_one_process(which, tokens_for(how), which != FSDP_HOARDING);
