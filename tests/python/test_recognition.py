@@ -128,6 +128,14 @@ NOT_TOKEN_WISE = {
 }
 
 
+def test_a_clamp_at_zero_has_this_pytorchs_slope():
+    model, plain, report = twins(variant(lambda m, x: m.down(m.gate(x).clamp(min=0) + m.up(x))))
+    x = tokens(9)
+    x[3:] = 0
+    assert_same(step(model, x), step(plain, x))
+    assert support.paths_taken(report) == {"generated"}
+
+
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_a_look_alike_takes_the_generic_path(name):
     model, plain, report = twins(LOOK_ALIKES[name](), rows=4)

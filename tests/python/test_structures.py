@@ -220,6 +220,7 @@ def test_a_residual_on_the_generic_path():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 def test_scripted_modules():
     block = Gated()
     with pytest.warns(UserWarning, match="compiled by TorchScript"):

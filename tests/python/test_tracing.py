@@ -48,6 +48,7 @@ SINGLES = {
     "elu": nn.ELU(0.7),
     "selu": nn.SELU(),
     "celu": nn.CELU(2.0),
+    "clamps at 0": lambda x: x.clamp(min=0) + 3 * x.clamp(max=0),
     "relu6": nn.ReLU6(),
     "hardtanh": nn.Hardtanh(-2, 3),
     "hardswish": nn.Hardswish(),

@@ -22,15 +22,15 @@ BUILT_INS: dict[str, Callable[[Tensor], Tensor]] = {
     "mish": functional.mish,
 }
 
-# A constant is the second operand of min and max, which then have a clamp's slope at the bound.
+# A constant is the second operand of min and max, which then have slope 1 at the bound.
 _MEANINGS: dict[str, Callable[..., Any]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
     "/": operator.truediv,
     "^": operator.pow,
-    "min": lambda a, b: a.minimum(b) if isinstance(b, Tensor) else a.clamp(max=b),
-    "max": lambda a, b: a.maximum(b) if isinstance(b, Tensor) else a.clamp(min=b),
+    "min": lambda a, b: a.minimum(b) if isinstance(b, Tensor) else torch.where(a > b, b, a),
+    "max": lambda a, b: a.maximum(b) if isinstance(b, Tensor) else torch.where(a < b, b, a),
     **{name: getattr(torch, name) for name in ("exp", "log", "sqrt", "abs", "tanh", "erf")},
     "sigmoid": torch.sigmoid,
     **BUILT_INS,

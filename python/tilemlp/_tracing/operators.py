@@ -10,6 +10,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
+
 from tilemlp._tracing.expression import Expression, Untraceable, Value, call, substitute
 
 
@@ -58,9 +60,26 @@ def _div(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
     return a / b
 
 
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _slope_of_clamp_at_its_bound() -> float:
+    """1 in PyTorch 2.11, and 0 in 2.16. The node is called, so that autograd starts no thread."""
+    x = torch.zeros((), device="cpu", requires_grad=True)
+    backward: Any = x.clamp_min(0).grad_fn
+    return float(backward(torch.ones_like(x)))
+
+
+_IS_CLAMP_FLAT_AT_BOUND = _slope_of_clamp_at_its_bound() == 0
+
+
 def _clamp(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
-    x = x if min is None else call("max", x, min)
-    return x if max is None else call("min", x, max)
+    """The slope at a bound matters only at 0, where padding and fresh weights put x."""
+    if min is not None:
+        x = call("relu", x) if min == 0 and _IS_CLAMP_FLAT_AT_BOUND else call("max", x, min)
+    if max is not None:
+        is_flat = max == 0 and _IS_CLAMP_FLAT_AT_BOUND
+        x = call("relu", x * -1) * -1 if is_flat else call("min", x, max)
+    return x
 
 
 def _hardtanh(x: Value, min_val: float = -1.0, max_val: float = 1.0) -> Value:
