@@ -20,6 +20,7 @@ endif
 
 # These specs are large for the sake of a GPU's kernels. On the CPU, smaller ones run the rest.
 suites_cpu_lora_bf16 := golden adapters
+suites_cpu_lora_wide_bf16 := golden
 suites_cpu_qlora_bf16 := golden adapters keep
 suites_cpu_lora_stacked_fp16 := golden adapters keep gradients calls refusals
 suites_cpu_lora_fp8 := golden adapters keep gradients fp8 casts

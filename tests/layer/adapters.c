@@ -10,6 +10,7 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): `weight` is declared here. */
@@ -155,6 +156,35 @@ static void dropout_is_the_same_for_any_tiles(void **state) {
   odd.options.block = half_the_units() + 1;
   odd.options.path = TILEMLP_PATH_LIBRARY;
   if (!p.layer->fp8) run_trial(&p, odd);
+  problem_free(&p);
+}
+
+/* The fused path cuts a wide operand by the tile's height, the staging and the multiprocessors. */
+static void a_tokens_y_has_the_same_bits_however_wide_operands_are_cut(void **state) {
+  (void)state;
+  const variant *layer = adapted_layer();
+  if (!device_is_gpu() || why_not_fused()) skip_because("only Hopper's kernels cut them");
+  problem p = problem_draw(layer, 300, 0, 59);
+  FOR_EACH_ADAPTER(&p, weight) p.adapter.dropouts[weight] = 0.1F;
+  problem_solve(&p);
+  scenario s = frozen_scenario(&p, 1);
+  s.options.path = TILEMLP_PATH_FUSED;
+  trial whole = trial_step(&p, s);
+  trial_check(&whole);
+  void *expected = buffer_read(&whole.outputs[SLOT_Y], "y");
+  for (int i = 0; i < 2; ++i) {
+    s.options.tile.value = i ? 1 : 7;
+    s.multiprocessors = i ? 2 : 0;
+    trial cut = trial_step(&p, s);
+    trial_check(&cut);
+    void *actual = buffer_read(&cut.outputs[SLOT_Y], "y");
+    const int64_t bytes = slot_count(&p, SLOT_Y) * tilemlp_dtype_bytes(layer->dtype);
+    if (memcmp(actual, expected, bytes) != 0) complain("y depends on the cut");
+    free(actual);
+    trial_close(&cut);
+  }
+  free(expected);
+  trial_close(&whole);
   problem_free(&p);
 }
 
@@ -341,6 +371,7 @@ int test_adapters(void) {
       TEST(a_scale_of_zero_is_as_a_b_of_zero),
       TEST(a_small_update_moves_y),
       TEST(dropout_is_the_same_for_any_tiles),
+      TEST(a_tokens_y_has_the_same_bits_however_wide_operands_are_cut),
       TEST(masks_are_independent_and_have_their_rate),
       TEST(a_seed_may_come_from_the_devices_memory),
       TEST(bad_adapter_arguments),

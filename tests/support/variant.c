@@ -135,6 +135,7 @@ static const variant variants[] = {
             .dropouts = {0, 0, 0.25F, 0.5F}),
     VARIANT(lora_tied_bf16, 40, 72, BF16, .activation = quick_gelu, .tie_gate = true,
             .tie_down = true, .ranks = {0, 32}),
+    VARIANT(lora_wide_bf16, 24, 2184, BF16, .activation = silu, .ranks = {8, 8, 0, 8}),
     VARIANT(qlora_bf16, 264, 392, BF16, .activation = silu, .layout = INTERLEAVED, .nf4 = true,
             .ranks = {13, 256, 0, 40}, .dropouts = {0.125F, 0, 0, 0.25F}, .fp32_factors = true),
     VARIANT(qlora_odd_fp32, 33, 65, FP32, .activation = gelu_tanh, .bias = true,

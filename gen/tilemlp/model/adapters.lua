@@ -106,6 +106,7 @@ local function thin_product(one, form, out, wide, thin)
   fields[#fields + 1] = is_low
       and { "scale", ("scale_of(call, TILEMLP_%s)"):format(one.weight:upper()) }
     or nil
+  fields[#fields + 1] = is_low and (wide == "x" or wide == "dy") and { "leads", "true" } or nil
   fields[#fields + 1] = masked and { "mask", mask_of(one) } or nil
   return {
     kind = "thin",

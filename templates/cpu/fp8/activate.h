@@ -77,8 +77,8 @@ TILEMLP_INLINE void load_pre(float *pre, const activate_job *job, int64_t row, i
 #pragma omp simd
       for (int i = 0; i < ALIGNMENT; i++) {
         const float sum = widen_bf16(sums[(token * ALIGNMENT) + i]);
-        const float scale = LAYER_ADAPTER ? 1.0F : tokens[token] * scales[i];
-        values[(token * ALIGNMENT) + i] = (sum * scale) + biases[i];
+        const float scale = tokens[token] * scales[i]; /* NOLINT(clang-analyzer-deadcode.*) */
+        values[(token * ALIGNMENT) + i] = (LAYER_ADAPTER ? sum : sum * scale) + biases[i];
       }
     }
   }

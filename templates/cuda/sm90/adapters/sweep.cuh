@@ -1,137 +1,12 @@
-/* The kernel of thin products. They are bound by memory, so a sweep reads a wide operand once for
- * up to two of them: a `low`, which sums along the rows, and a factor's gradient, which sums down
- * the columns.
+/* The kernel of thin products.
  *
  * A block goes through a rectangle of squares, row by row. One warpgroup has the upper half of a
- * square for the `low` and the left half for the gradient, and the other has the rest. Rectangles
- * that share a sum each write a part of their own, and thin.cuh adds those up in a fixed order. */
+ * square for the `low` and the left half for the gradient, and the other has the rest. */
 #pragma once
 
-#include "cuda/common/sums.cuh"
-#include "cuda/sm90/adapters/square.cuh"
+#include "cuda/sm90/adapters/rectangles.cuh"
 
 namespace {
-
-/* A gradient's sums stay in registers from one row of squares to the next, for so many columns. */
-constexpr int kMostAcross = kRankSlice < 64 ? 8 : 2;
-
-/* A `low` is summed in runs of at most so many squares, which are then added up from left to right,
- * in registers or as parts. So a token's has the same bits however the operand is cut. */
-constexpr int kLongestRun = kRankSlice < 64 ? 8 : 16;
-constexpr bool kCanPair = kLongestRun <= kMostAcross;
-
-using ThinSums = Accumulators<kRankSlice>;
-
-/* Where one of a sweep's two products goes. It has no data if it is not wanted. */
-struct ThinOutput {
-  tilemlp_sum sum;
-  int64_t part_floats; /* from one part to the next, if `sum` is the first of several */
-  float scale;
-  bool rank_by_rows;
-
-  /* A warpgroup's sums, for the tokens or columns from `first` on. */
-  DEVICE void store(int part, int first, int first_rank, ThinSums &sums) const {
-    const Place mine{first +
-                         static_cast<int>((threadIdx.x / 32 * kWarpRows) + (threadIdx.x % 32 / 4)),
-                     first_rank + static_cast<int>(threadIdx.x % 4 * 2)};
-#pragma unroll
-    for (float &value : sums) value = __fmul_rn(value, scale);
-    sum.fp32 ? store_fp32(part, mine, sums) : store_16_bit(mine, sums);
-  }
-
-private:
-  /* How far a thread's sum number `i` is from its first, in tokens or columns and in the rank. */
-  static DEVICE constexpr Place offset(int i) {
-    return {i / 2 % 2 * kPatchRows, (i / 4 * 8) + (i % 2)};
-  }
-
-  DEVICE Place turned(const Place &place) const {
-    return rank_by_rows ? Place{place.col, place.row} : place;
-  }
-
-  /* All loads come before any store, so that they are in flight together. */
-  DEVICE void store_fp32(int part, const Place &mine, ThinSums &sums) const {
-    const Place sizes = turned({static_cast<int>(sum.out.rows), static_cast<int>(sum.out.cols)});
-    const Place strides = turned({static_cast<int>(sum.out.stride), 1});
-    float *corner = at<float>(sum.out, turned(mine).row, turned(mine).col) + (part * part_floats);
-    const auto exists = [&](int i) {
-      return offset(i).inside(sizes.row - mine.row, sizes.col - mine.col);
-    };
-    const auto there = [&](int i) {
-      return corner + ((offset(i).row * strides.row) + (offset(i).col * strides.col));
-    };
-    if (sum.add) {
-#pragma unroll
-      for (int i = 0; i < kRankSlice / 2; i++) sums[i] += exists(i) ? *there(i) : 0.0F;
-    }
-#pragma unroll
-    for (int i = 0; i < kRankSlice / 2; i++) {
-      if (exists(i)) *there(i) = sums[i];
-    }
-  }
-
-  DEVICE void store_16_bit(const Place &mine, ThinSums &sums) const {
-#pragma unroll 1
-    for (int i = 0; i < kRankSlice / 2; i++) {
-      float value[] = {sums[0]};
-#pragma unroll
-      for (int next = 1; next < kRankSlice / 2; next++) sums[next - 1] = sums[next];
-      const Place here = turned({mine.row + offset(i).row, mine.col + offset(i).col});
-      if (here.inside(sum.out.rows, sum.out.cols)) add_to_sum(sum, here.row, here.col, value);
-    }
-  }
-};
-
-/* A wide operand, cut into rectangles. All is counted in squares. */
-struct Cut {
-  int down, across, height, width, run;
-  int slices; /* of the rank. Each has rectangles of its own, which meet in L2. */
-
-  __host__ DEVICE int bands() const { return ceil_div(down, height); }
-  __host__ DEVICE int strips() const { return ceil_div(across, width); }
-  __host__ DEVICE int64_t rectangles() const { return int64_t{bands()} * strips() * slices; }
-};
-
-struct Sweep {
-  CUtensorMap wide, factor, thin; /* `low` is wide * factor^T, and the gradient wide^T * thin */
-  ThinOutput low, grad;
-  tilemlp_mask mask;
-  Cut cut;
-#if LAYER_FP8
-  CodeScales scales;
-#endif
-};
-
-/* What one block sweeps. Its edges are counted in elements. */
-struct Rectangle {
-  int band, strip, first_rank;
-  int top, bottom, left, right;
-
-  DEVICE Rectangle(const Cut &cut, int index)
-      : band(index / cut.slices / cut.strips()), strip(index / cut.slices % cut.strips()),
-        first_rank(index % cut.slices * kRankSlice), top(band * cut.height * kSquare),
-        bottom(min((band + 1) * cut.height, cut.down) * kSquare), left(strip * cut.width * kSquare),
-        right(min((strip + 1) * cut.width, cut.across) * kSquare) {}
-};
-
-struct Sweeps {
-  Sweep list[TILEMLP_MAX_BATCH];
-  int count;
-  bool independent; /* of the kernel before, so that they may fill its last wave */
-
-  template <class Body> DEVICE void for_my_rectangles(Body body) const {
-    auto index = static_cast<int>(blockIdx.x);
-#pragma unroll 1
-    for (int nth = 0; nth < count; nth++) {
-      const auto rectangles = static_cast<int>(list[nth].cut.rectangles());
-#pragma unroll 1
-      for (; index < rectangles; index += static_cast<int>(gridDim.x)) {
-        body(list[nth], Rectangle(list[nth].cut, index));
-      }
-      index -= rectangles;
-    }
-  }
-};
 
 /* A stage holds a square, two boxes of `thin` for its tokens, and two of `factor` for its columns.
  */
@@ -248,74 +123,89 @@ struct Editor {
 
   DEVICE Editor(const Sweep &sweep, int row)
       : dropper(sweep.mask, row), widener(sweep.scales, row) {}
-#else
-
-  DEVICE Editor(const Sweep &sweep, int row) : dropper(sweep.mask, row) {}
-#endif
 
   DEVICE void edit(const SweepRing &ring, int col) {
-#if LAYER_FP8
     const bool widens = widener.scales.tokens;
     if (widens) widener.fetch_scales(col);
     if (!widens && !dropper.mask.threshold) return;
     ptx::barrier_wait(ring.full(), ring.parity());
     if (widens) widener.widen(ring.square());
     if (dropper.mask.threshold) dropper.drop(ring.square(), col);
+    ptx::publish_to_wgmma();
+  }
 #else
+
+  DEVICE Editor(const Sweep &sweep, int row) : dropper(sweep.mask, row) {}
+
+  DEVICE void edit(const SweepRing &ring, int col) const {
     if (!dropper.mask.threshold) return;
     ptx::barrier_wait(ring.full(), ring.parity());
     dropper.drop(ring.square(), col);
-#endif
     ptx::publish_to_wgmma();
   }
+#endif
 };
+
+/* Returns with the wgmmas of this warpgroup's halves in flight. */
+template <bool kLow, bool kGrad>
+DEVICE void multiply_square(const SweepRing &stage, int half, bool adds_to_run, ThinSums &run,
+                            ThinSums &grad) {
+  constexpr int kParts = kBox / kPartDepth;
+  ptx::barrier_wait(stage.full(), stage.parity());
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int i = 0; i < 2; i++) {
+    if constexpr (kLow) {
+      multiply_boxes<kParts, true, true>(run, box_of(stage.square(), half, i), stage.factor(i),
+                                         i > 0 || adds_to_run);
+    }
+    if constexpr (kGrad) {
+      multiply_boxes<kParts, false, false>(grad, box_of(stage.square(), i, half), stage.thin(i),
+                                           i > 0);
+    }
+  }
+  ptx::wgmma_commit();
+}
 
 /* A square is edited while the tensor cores are at work on the one before. */
 template <bool kLow, bool kGrad>
-DEVICE void consume_rectangle(SweepRing &ring, const Sweep &sweep, const Rectangle &mine) {
-  constexpr int kParts = kBox / kPartDepth;
+DEVICE void consume_row(SweepRing &ring, const Sweep &sweep, const Rectangle &mine, int row,
+                        ColumnTotals &columns) {
   const int half = uniform(threadIdx.x / 128);
+  Editor editor(sweep, row);
+  editor.edit(ring, mine.left);
+  ThinSums low = {};
+  ThinSums run;
+  int in_run = 0;
+#pragma unroll 1
+  for (int col = mine.left; col < mine.right; col += kSquare) {
+    const SweepRing stage{ring.count++};
+    const bool last = col + kSquare == mine.right;
+    ThinSums grad;
+    multiply_square<kLow, kGrad>(stage, half, in_run > 0, run, grad);
+    if (!last) editor.edit(ring, col + kSquare);
+    ptx::wgmma_wait<0>();
+    ptx::remote_arrive_if(threadIdx.x % 32 == 0, stage.empty());
+    if constexpr (kGrad) {
+      pin_all(grad);
+      columns.add((col - mine.left) / kSquare, grad);
+    }
+    if (kLow && (++in_run == sweep.cut.run || last)) {
+      pin_all(run);
+#pragma unroll
+      for (int i = 0; i < kRankSlice / 2; i++) low[i] += run[i];
+      in_run = 0;
+    }
+  }
+  if constexpr (kLow) sweep.low.store(mine.strip, row, mine.first_rank, low);
+}
+
+template <bool kLow, bool kGrad>
+DEVICE void consume_rectangle(SweepRing &ring, const Sweep &sweep, const Rectangle &mine) {
   ColumnTotals columns;
 #pragma unroll 1
   for (int row = mine.top; row < mine.bottom; row += kSquare) {
-    Editor editor(sweep, row);
-    editor.edit(ring, mine.left);
-    ThinSums low = {};
-    ThinSums run;
-    int in_run = 0;
-#pragma unroll 1
-    for (int col = mine.left; col < mine.right; col += kSquare) {
-      const SweepRing stage{ring.count++};
-      ThinSums grad;
-      ptx::barrier_wait(stage.full(), stage.parity());
-      ptx::wgmma_fence();
-#pragma unroll
-      for (int i = 0; i < 2; i++) {
-        if constexpr (kLow) {
-          multiply_boxes<kParts, true, true>(run, box_of(stage.square(), half, i), stage.factor(i),
-                                             i > 0 || in_run > 0);
-        }
-        if constexpr (kGrad) {
-          multiply_boxes<kParts, false, false>(grad, box_of(stage.square(), i, half), stage.thin(i),
-                                               i > 0);
-        }
-      }
-      ptx::wgmma_commit();
-      if (col + kSquare < mine.right) editor.edit(ring, col + kSquare);
-      ptx::wgmma_wait<0>();
-      ptx::remote_arrive_if(threadIdx.x % 32 == 0, stage.empty());
-      if constexpr (kGrad) {
-        pin_all(grad);
-        columns.add((col - mine.left) / kSquare, grad);
-      }
-      if (kLow && (++in_run == sweep.cut.run || col + kSquare == mine.right)) {
-        pin_all(run);
-#pragma unroll
-        for (int i = 0; i < kRankSlice / 2; i++) low[i] += run[i];
-        in_run = 0;
-      }
-    }
-    if constexpr (kLow) sweep.low.store(mine.strip, row, mine.first_rank, low);
+    consume_row<kLow, kGrad>(ring, sweep, mine, row, columns);
   }
 #pragma unroll 1
   for (int col = mine.left; kGrad && col < mine.right; col += kSquare) {

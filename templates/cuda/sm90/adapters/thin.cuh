@@ -46,15 +46,16 @@ struct ThinPair {
   /* Into even rectangles of about `area` squares, as long as possible along what is summed. */
   Cut cut(int64_t area) const {
     const auto even = [](int length, int64_t most) {
-      return ceil_div(length, ceil_div<int>(length, std::clamp<int64_t>(most, 1, length)));
+      const auto longest = static_cast<int>(std::clamp<int64_t>(most, 1, length));
+      return ceil_div(length, ceil_div(length, longest));
     };
     const auto down = static_cast<int>(ceil_div<int64_t>(any().wide.rows, kSquare));
     const auto across = static_cast<int>(ceil_div<int64_t>(any().wide.cols, kSquare));
     const int run = even(across, kLongestRun);
     int width = grad || area < across ? run : across;
     if (!low) width = even(across, std::min<int64_t>(area / down, kMostAcross));
-    return {down,  across, even(down, area / width),
-            width, run,    ceil_div<int>(rank_of(any()), kRankSlice)};
+    const int slices = ceil_div(static_cast<int>(rank_of(any())), kRankSlice);
+    return {down, across, even(down, area / width), width, run, slices};
   }
 
   int64_t parts_bytes(const Cut &cut) const {
@@ -199,7 +200,9 @@ inline const char *multiply_thin_on_hopper(const tilemlp_queue *queue,
   const SweepPlan apart = joined.count < count ? SweepPlan(queue, products, count, false) : joined;
   const SweepPlan &plan = joined.cost < apart.cost ? joined : apart;
   ThinLaunch job{queue, static_cast<float *>(queue->staging) + (kPartsOffset / sizeof(float))};
-  job.sweeps.independent = std::exchange(state_of(queue).follows_products, false);
+  job.sweeps.independent =
+      std::exchange(state_of(queue).follows_products, false) &&
+      std::all_of(products, products + count, [](const auto &one) { return one.leads; });
   for (int i = 0; i < plan.count; i++) TRY(job.add(plan.pairs[i], plan.pairs[i].cut(plan.area)));
   return job.run();
 }

@@ -26,7 +26,7 @@ constexpr int kLargestThreads = 1024, kScaleThreads = 128;
 /* Combines a struct of floats over each `lanes` neighbouring lanes. */
 template <class T, class Combine> DEVICE T across_lanes(T mine, int lanes, Combine combine) {
   struct Floats {
-    float values[sizeof(T) / sizeof(float)];
+    float values[sizeof(T) / 4];
   };
   for (int distance = 1; distance < lanes; distance *= 2) {
     auto other = bit_cast<Floats>(mine);
