@@ -106,7 +106,7 @@ local function thin_product(one, form, out, wide, thin)
   fields[#fields + 1] = is_low
       and { "scale", ("scale_of(call, TILEMLP_%s)"):format(one.weight:upper()) }
     or nil
-  fields[#fields + 1] = is_low and (wide == "x" or wide == "dy") and { "leads", "true" } or nil
+  fields[#fields + 1] = (wide == "x" or wide == "dy") and { "of_input", "true" } or nil
   fields[#fields + 1] = masked and { "mask", mask_of(one) } or nil
   return {
     kind = "thin",
@@ -163,6 +163,7 @@ local function edit_forward(program, expanding, down)
 end
 
 --- Thin products that read the same wide operand are neighbours, so that a target can read it once.
+--- Those that read x or dy come first or last, where they can run beside a tile's last product.
 ---@param program tilemlp.Program
 ---@param expanding tilemlp.Adapted[]
 ---@param down? tilemlp.Adapted
@@ -189,11 +190,12 @@ local function edit_backward(program, expanding, down)
   end
   for _, one in ipairs(expanding) do
     if not one.shares then
-      add(dx, one, "A_GRAD", one.weight .. "_a_grad", "x", one.weight .. "_low_grad")
+      local a, low = one.weight .. "_a", one.weight .. "_low"
+      program:append("backward", thin_product(one, "A_GRAD", a .. "_grad", "x", low .. "_grad"))
     end
   end
   if down then
-    add(dx, down, "B_GRAD", "down_b_grad", "dy", "down_low")
+    program:append("backward", thin_product(down, "B_GRAD", "down_b_grad", "dy", "down_low"))
   end
 end
 

@@ -231,10 +231,10 @@ DEVICE void run_sweeps(const Sweeps &sweeps) {
   if (warp >= kConsumerWarps) {
     ptx::shrink_registers<40>();
     if (warp == kConsumerWarps + 1) {
-      /* One block always waits, so that no more than two kernels ever overlap. If all did, they
-       * would keep the free multiprocessors from the blocks after them. */
-      if (blockIdx.x + 1 == gridDim.x) ptx::wait_for_previous_grid();
+      /* One block always waits, so that whoever waits for this kernel has waited for all before it.
+       * If every block did, they would keep the free multiprocessors from the blocks after them. */
       ptx::admit_next_grid();
+      if (blockIdx.x + 1 == gridDim.x) ptx::wait_for_previous_grid();
     }
     if (warp > kConsumerWarps) return;
     sweeps.for_my_rectangles(

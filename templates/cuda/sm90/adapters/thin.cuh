@@ -8,7 +8,6 @@
 #include "cuda/sm90/adapters/sweep.cuh"
 
 #include <cmath>
-#include <utility>
 
 namespace {
 
@@ -177,7 +176,10 @@ struct ThinLaunch {
     cudaLaunchAttribute early{};
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early.val.programmaticStreamSerializationAllowed =
-        state.fused_launches++ > 0 && !state.shares_card;
+        state.fused_launches > 0 && !state.shares_card;
+
+    /* The kernels on either side may overlap, so they must go on taking turns at the counters. */
+    state.fused_launches = std::max(state.fused_launches, 1U);
     cudaLaunchConfig_t config = launch_config(queue, blocks, block_threads);
     config.dynamicSmemBytes = shared_bytes;
     config.attrs = &early;
@@ -200,10 +202,14 @@ inline const char *multiply_thin_on_hopper(const tilemlp_queue *queue,
   const SweepPlan apart = joined.count < count ? SweepPlan(queue, products, count, false) : joined;
   const SweepPlan &plan = joined.cost < apart.cost ? joined : apart;
   ThinLaunch job{queue, static_cast<float *>(queue->staging) + (kPartsOffset / sizeof(float))};
-  job.sweeps.independent =
-      std::exchange(state_of(queue).follows_products, false) &&
-      std::all_of(products, products + count, [](const auto &one) { return one.leads; });
   for (int i = 0; i < plan.count; i++) TRY(job.add(plan.pairs[i], plan.pairs[i].cut(plan.area)));
+
+  /* Two sweeps may overlap only if the first leaves the staging alone. */
+  bool &follows_products = state_of(queue).follows_products;
+  job.sweeps.independent =
+      follows_products &&
+      std::all_of(products, products + count, [](const auto &one) { return one.of_input; });
+  follows_products = job.sweeps.independent && job.parts.count == 0;
   return job.run();
 }
 
