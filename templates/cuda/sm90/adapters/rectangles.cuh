@@ -10,12 +10,13 @@
 
 namespace {
 
-/* A gradient's sums stay in registers from one row of squares to the next, for so many columns. */
-constexpr int kMostAcross = kRankSlice < 64 ? 8 : 2;
+/* A gradient's sums stay in registers from one row of squares to the next, for so many columns.
+ * Widening FP8 takes some of the registers. */
+constexpr int kMostAcross = kRankSlice == 64 ? 2 : (kRankSlice == 32 && LAYER_FP8 ? 6 : 8);
 
 /* A `low` is summed in runs of at most so many squares, which are then added up from left to right,
  * in registers or as parts. So a token's has the same bits however the operand is cut. */
-constexpr int kLongestRun = kRankSlice < 64 ? 8 : 16;
+constexpr int kLongestRun = kRankSlice == 64 ? 16 : kMostAcross;
 constexpr bool kCanPair = kLongestRun <= kMostAcross;
 
 using ThinSums = Accumulators<kRankSlice>;
@@ -47,8 +48,8 @@ private:
     return rank_by_rows ? Place{place.col, place.row} : place;
   }
 
-  /* All loads come before any store, so that they are in flight together. */
   DEVICE void store_fp32(int part, const Place &mine, ThinSums &sums) const {
+    constexpr int kAtOnce = 8; /* loads that are in flight together */
     const Place sizes = turned({static_cast<int>(sum.out.rows), static_cast<int>(sum.out.cols)});
     const Place strides = turned({static_cast<int>(sum.out.stride), 1});
     float *corner = at<float>(sum.out, turned(mine).row, turned(mine).col) + (part * part_floats);
@@ -58,13 +59,16 @@ private:
     const auto there = [&](int i) {
       return corner + ((offset(i).row * strides.row) + (offset(i).col * strides.col));
     };
-    if (sum.add) {
 #pragma unroll
-      for (int i = 0; i < kRankSlice / 2; i++) sums[i] += exists(i) ? *there(i) : 0.0F;
-    }
+    for (int first = 0; first < kRankSlice / 2; first += kAtOnce) {
+      if (sum.add) {
 #pragma unroll
-    for (int i = 0; i < kRankSlice / 2; i++) {
-      if (exists(i)) *there(i) = sums[i];
+        for (int i = first; i < first + kAtOnce; i++) sums[i] += exists(i) ? *there(i) : 0.0F;
+      }
+#pragma unroll
+      for (int i = first; i < first + kAtOnce; i++) {
+        if (exists(i)) *there(i) = sums[i];
+      }
     }
   }
 
