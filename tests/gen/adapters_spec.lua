@@ -32,6 +32,31 @@ describe("adapters", function()
     )
   end)
 
+  it("let sweeps of x and dy run beside a tile's last products, and beside each other", function()
+    for _, keys in ipairs({ "", 'layout = "stacked"', 'compute = "fp8", intermediate = 32' }) do
+      local program = tilemlp.stages(load("adapter = { rank = 4 }, " .. keys), "cuda").precision
+      for _, pass in ipairs({ program.forward, program.backward }) do
+        local writers, overlapping = {}, {}
+        for _, operation in ipairs(pass) do
+          local overlaps = operation.role == "output" or operation.role == "gradient"
+          for _, field in ipairs(operation.fields) do
+            overlaps = overlaps or field[1] == "of_input"
+          end
+          if overlaps then
+            assert.is_nil(writers[operation.outputs[1]])
+            writers[operation.outputs[1]], overlapping[#overlapping + 1] = operation, operation
+          end
+        end
+        assert.is_true(#overlapping >= 2)
+        for _, operation in ipairs(overlapping) do
+          for _, input in ipairs(operation.inputs) do
+            assert.is_nil(writers[input], input)
+          end
+        end
+      end
+    end
+  end)
+
   it("go on the weights that are named, also by PEFT's names", function()
     local up = "up_a 4x16, up_b 24x4"
     assert.equal(up, factors('adapter = { rank = 4, on = { "up_proj" } }'))
