@@ -261,6 +261,16 @@ class DroppingInTraining(Experts):
         return functional.dropout(super().answer(x, expert), 0.1, self.training)
 
 
+class WithCapacity(Experts):
+    """In training an expert takes at most twice its share of the rows."""
+
+    def forward(self, x, index, weights):
+        visits = functional.one_hot(index.flatten())
+        places = (visits.cumsum(0) * visits).sum(1).view_as(index)
+        is_late = places > 2 * index.numel() / len(self.down_proj)
+        return super().forward(x, index, weights * ~(is_late & self.training))
+
+
 class IdentityBeyond(Experts):
     def forward(self, x, index, weights):
         return super().forward(x, index, weights) + x * (weights * (index >= COUNT)).sum(-1, True)
@@ -286,6 +296,8 @@ def holding(**attributes):
         (Detaching, "something other than a weighted sum"),
         (lambda: OneDiffers(100), "something other than a weighted sum"),
         (DroppingInTraining, "something other than a weighted sum"),
+        (WithCapacity, "something other than a weighted sum"),
+        (lambda: WithCapacity(64), "something other than a weighted sum"),
         (IdentityBeyond, "gives a meaning to an index beyond its weights"),
         (Unrouted, "does not take a routing"),
         (lambda: Experts(1025), "there are 1025 experts"),

@@ -74,7 +74,10 @@ def code_of(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Trial:
-    """The stand-in, narrowed, with a routing that reaches every expert."""
+    """The stand-in, narrowed, with a routing that reaches every expert.
+
+    Two tokens in three go to the same few, which shows a limit on an expert's rows.
+    """
 
     def __init__(self, stand_in: standin.StandIn, real: Stack, activation: Activation) -> None:
         self._stand_in, self._activation = stand_in, activation
@@ -86,10 +89,11 @@ class _Trial:
             if type(value) is int and _NAMED_LIKE_A_SIZE.search(name):
                 self._state[name] = sizes.get(value, value)
 
-        top_k = self._state.get("top_k", min(real.experts, _TOP_K))
+        top_k = self._state.get("top_k", min(real.experts, _TOP_K, max(2, real.experts // 4)))
         scales = probes.scales(_HIDDEN)
         scales = scales.repeat(-(-2 * real.experts // (top_k * len(scales))), 1)
         rows = torch.arange(len(scales) * top_k).view(-1, top_k)
+        scales, rows = scales.repeat(3, 1), torch.cat([rows, rows[:1].expand(2 * len(rows), -1)])
         self._index = torch.randperm(real.experts)[rows % real.experts]
         self._inputs = [probes.noise(len(scales), _HIDDEN) * scales, probes.noise(*rows.shape)]
         for shape in narrow.shapes.values():  # flat, so that each gradient is compared as a whole
