@@ -103,6 +103,8 @@ class Forward(replacement.Replacement):
         is_one_token = len(shape) > 1 and shape[-2] == 1
         if not is_one_token or x.numel() > _MOST_DECODED_SEQUENCES * shape[-1]:
             return False
+        if autograd.is_inside_a_function():
+            return False  # a checkpoint's two runs must take the same path, to draw the same masks
         if self.module._forward_hooks and "ds_id" in vars(self.module):
             return False  # ZeRO-3 must see the same layers called on a rank with more tokens
         if self._short_path is None:

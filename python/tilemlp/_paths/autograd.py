@@ -99,6 +99,11 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_inside_a_function() -> bool:
+    """As a reentrant checkpoint's first run is. Unlike `no_grad`, that turns tangents off too."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def autocast_type(device: torch.device) -> torch.dtype | None:
     kind = device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
