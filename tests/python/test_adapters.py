@@ -117,6 +117,17 @@ def test_a_small_update_is_not_rounded_away():
     assert ((ours * exact).sum() / exact.square().sum()).item() == pytest.approx(1, abs=0.15)
 
 
+def test_a_small_gradient_does_not_underflow_in_fp16():
+    """Without autocast nothing scales the loss, and dy times a young B is below fp16's range."""
+    block = with_fp32_adapters(Gated().half())
+    for name in PROJECTIONS:
+        nn.init.normal_(block.get_submodule(name).lora_B.default.weight, std=1e-5)
+    model, plain, report = twins(block)
+    x = tokens(64, dtype=torch.float16)
+    assert_same(*(step(one, x, lambda x, f=one: f(x) / 1000) for one in (model, plain)), 2e-3)
+    assert "fp32 adapters on fp16" in str(report)
+
+
 def test_only_the_active_adapter_runs():
     block = peft.get_peft_model(Gated(), config_of_rank(4))
     block.add_adapter("idle", config_of_rank(4, lora_alpha=3))
@@ -215,6 +226,13 @@ def test_the_masks_are_the_same_in_every_pass_and_for_any_tiles(rates):
         for forward in forwards:
             assert_same(step(model, x, seeded(forward)), expected)
         assert paths_taken(report) == {"generated"}
+
+
+def test_a_reentrant_checkpoint_of_one_token_is_not_taken_for_decoding():
+    """PEFT's masks in its first run would not be the kernels' in its second."""
+    model, _, _ = twins(with_lora(Gated(), lora_dropout=0.5))
+    x, region = tokens(4, 1), partial(checkpoint, model, use_reentrant=True)
+    assert_same(step(model, x, seeded(region)), step(model, x, seeded(model)))
 
 
 def test_dropout_in_bf16_is_as_exact_as_peft():

@@ -188,6 +188,12 @@ def test_a_mistake_is_named(changes, message):
         tilemlp.experts(**{"index": index} | inputs | changes())
 
 
+def test_a_list_of_weights_is_named():
+    index, inputs = problem(4)
+    with pytest.raises(TypeError, match="it was given a list"):
+        tilemlp.experts(index=index, **inputs | {"down": list(inputs["down"])})
+
+
 def test_too_small_a_budget_is_named():
     index, inputs = problem(40)
     with pytest.raises(RuntimeError, match="budget"):

@@ -94,6 +94,12 @@ def test_qlora_compiles_to_one_graph():
     assert report.calls[""]["generated"] == 1
 
 
+def test_an_input_of_the_wrong_width_is_named():
+    model, _, _ = twins(qlora())
+    with pytest.raises(ValueError, match=r"x has shape \(3, 63\), but the hidden size is 64"):
+        model(tokens(3)[:, 1:])
+
+
 def only_down():
     block = Gated()
     block.down = in_4_bits(block.down)

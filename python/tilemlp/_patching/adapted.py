@@ -9,11 +9,12 @@ from torch import Tensor
 from tilemlp._patching import children, lora, nf4
 from tilemlp._patching.formula import Formula
 from tilemlp._paths import autograd, constants, generated
-from tilemlp._paths.layer import DTYPES, Form
+from tilemlp._paths.layer import DTYPES, Form, check_width
 from tilemlp._policy import Policy
 
 _NO_SCALES = "its 4-bit weights have no scales on the input's device; move the model there"
 _WIDER_ADAPTERS = "x is fp32 and its 4-bit layers compute in 16 bits, without autocast"
+_WOULD_UNDERFLOW = "the gradients of fp32 adapters on fp16 layers would underflow, without autocast"
 
 
 def describe(layers: Sequence[Any]) -> list[str]:
@@ -68,6 +69,7 @@ def run(
     ):
         return _WIDER_ADAPTERS
     if is_4bit:
+        check_width(x, bases[0].in_features)
         for base in bases:
             if (found := nf4.scales(base, x.device)) is None:
                 return _NO_SCALES
@@ -84,6 +86,8 @@ def run(
         if not generated.is_plain(factor) or factor.dtype not in DTYPES:
             return f"an adapter's factor is a {type(factor).__name__} of {factor.dtype}"
     form = with_factors(form, [pair[0].shape[0] if pair else 0 for pair in pairs], factors)
+    if form.fp32_factors and form.dtype == torch.float16 and not autocast:
+        return _WOULD_UNDERFLOW
 
     scales = [float(one.scale) if one else 0.0 for one in adapters] if factors else []
     rates = [one.rate() if one else 0.0 for one in adapters] if factors else []

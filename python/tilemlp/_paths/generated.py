@@ -92,6 +92,8 @@ def obstacle(inputs: Sequence[Tensor], policy: Policy, form: Form | None = None)
         if _sharding.is_distributed(tensor):
             return "a 4-bit weight is sharded"
     for tensor in [x, *inputs[1 + codes :]]:
+        if not isinstance(tensor, Tensor):
+            return f"it was given a {type(tensor).__name__} in place of a tensor"
         if not is_plain(tensor):
             return f"a tensor is a {type(tensor).__name__} with layout {tensor.layout}"
         if tensor.dtype not in DTYPES:

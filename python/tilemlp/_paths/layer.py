@@ -116,11 +116,15 @@ def sizes_of(form: Form, x: Tensor, params: Sequence[Tensor]) -> tuple[int, int]
     return hidden, units
 
 
+def check_width(x: Tensor, hidden: int) -> None:
+    if x.shape[-1:] != (hidden,):
+        raise ValueError(f"tilemlp: x has shape {tuple(x.shape)}, but the hidden size is {hidden}")
+
+
 def layer_of(form: Form, x: Tensor, params: Sequence[Tensor]) -> Layer:
     """Checks every shape and device against the down weight's."""
     hidden, units = sizes_of(form, x, params)
-    if x.shape[-1:] != (hidden,):
-        raise ValueError(f"tilemlp: x has shape {tuple(x.shape)}, but the hidden size is {hidden}")
+    check_width(x, hidden)
     experts = None
     if form.routed:
         *params, _, indices = params
