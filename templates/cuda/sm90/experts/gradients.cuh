@@ -9,29 +9,44 @@
 
 namespace {
 
+template <bool kTransposed> DEVICE Cursor cursor_of(const tilemlp_sum &sum, const Corner &corner) {
+  if (kTransposed) return TransposedSumEpilogue::cursor_of(sum, corner);
+  Destination to{};
+  to.sum = sum;
+  to.item_cols = kItemCols;
+  return Cursor::of(to, corner);
+}
+
 /* Most items are all of their sum, and are only rounded and stored. An expert's sum is short, so
- * that case has an epilogue of its own, with few instructions. It borrows the other's registers. */
+ * that case has an epilogue of its own, with few instructions, and none between two items' steps.
+ * It borrows the other epilogue's registers. */
 template <bool kTransposed> struct WholeSumEpilogue {
   static constexpr int kSlices = SumEpilogue::kSlices, kUnroll = kSlices;
+  const tilemlp_sum *sums;
+  const tilemlp_group *groups;
   Cursor &to;
   Held<kSlices> &held;
+  Corner corner{};
+  int product = 0, expert = 0;
 
-  DEVICE bool applies() const {
-    return !to.has(Cursor::kFp32 | Cursor::kAdd | Cursor::kWriteCarry);
-  }
-
-  DEVICE void hold(const Accumulators<kItemCols> &sums) const {
+  DEVICE void hold(const Accumulators<kItemCols> &totals) const {
 #pragma unroll
     for (int patch = 0; patch < kSlices; patch++) {
       const auto pair = [&](int i) {
-        return pack_pair(sums[(8 * patch) + i], sums[(8 * patch) + i + 1]);
+        return pack_pair(totals[(8 * patch) + i], totals[(8 * patch) + i + 1]);
       };
       held.fragments[patch] =
-          kTransposed ? make_uint4(pair(0), pair(2), pair(4), pair(6)) : round_patch(sums, patch);
+          kTransposed ? make_uint4(pair(0), pair(2), pair(4), pair(6)) : round_patch(totals, patch);
     }
   }
 
-  DEVICE void prepare_slice(int /*slice*/) const {}
+  DEVICE void prepare_slice(int slice) const {
+    if (slice > 0) return;
+    tilemlp_sum sum{};
+    sum.out = sums[product].out;
+    sum.out.data = static_cast<Element *>(sum.out.data) + (expert * groups[product].stride);
+    to = cursor_of<kTransposed>(sum, corner);
+  }
 
   DEVICE void run_slice(const Consumer &consumer, int slice) const {
     if constexpr (kTransposed) {
@@ -78,35 +93,41 @@ template <bool kTransposed> struct WeightGradients {
     });
   }
 
+  DEVICE bool is_whole(const Item &item) const {
+    const tilemlp_sum &sum = sums[item.product];
+    return item.has(Item::kOpens) && item.has(Item::kCloses) && !sum.fp32 && !sum.add && !sum.carry;
+  }
+
   DEVICE void consume(Consumer &consumer, Mailbox &mailbox) const {
-    std::conditional_t<kTransposed, TransposedSumEpilogue, SumEpilogue> epilogue;
-    WholeSumEpilogue<kTransposed> whole{epilogue.to, epilogue.held};
+    std::conditional_t<kTransposed, TransposedSumEpilogue, SumEpilogue> share;
+    WholeSumEpilogue<kTransposed> whole{sums, groups, share.to, share.held};
+    bool holds_whole = true;
     while (const Item item = mailbox.receive()) {
       Accumulators<kCols> totals;
-      if (whole.applies()) {
+      if (holds_whole) {
         consumer.multiply<false, false>(totals, steps_of(item), whole);
       } else {
-        consumer.multiply<false, false>(totals, steps_of(item), epilogue);
+        consumer.multiply<false, false>(totals, steps_of(item), share);
       }
 
-      Destination to{};
-      to.item_cols = kCols;
-      to.sum =
-          expert_sum(sums[item.product], &groups[item.product], item.expert, item.has(Item::kOpens),
-                     item.has(Item::kCloses), item.has(Item::kSecondSlot));
-      const Corner corner{item.row + (consumer.warp * kWarpRows), item.col, INT_MAX};
-      epilogue.to =
-          kTransposed ? TransposedSumEpilogue::cursor_of(to.sum, corner) : Cursor::of(to, corner);
-      if (whole.applies()) {
+      holds_whole = uniform(is_whole(item));
+      whole.corner = {item.row + (consumer.warp * kWarpRows), item.col, INT_MAX};
+      whole.product = item.product;
+      whole.expert = item.expert;
+      if (holds_whole) {
         whole.hold(totals);
       } else {
-        epilogue.hold(consumer, totals);
+        share.hold(consumer, totals);
+        share.to = cursor_of<kTransposed>(
+            expert_sum(sums[item.product], &groups[item.product], item.expert,
+                       item.has(Item::kOpens), item.has(Item::kCloses), item.has(Item::kSecondSlot)),
+            whole.corner);
       }
     }
-    if (whole.applies()) {
+    if (holds_whole) {
       consumer.drain(whole);
     } else {
-      consumer.drain(epilogue);
+      consumer.drain(share);
     }
   }
 

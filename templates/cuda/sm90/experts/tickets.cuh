@@ -57,6 +57,18 @@ template <class Job> struct Tickets {
     return item;
   }
 
+  /* The sort wrote them long ago, and a gather cannot wait for DRAM twice. */
+  static DEVICE void prefetch_choices(const tilemlp_routing &routing, const Item &item) {
+    constexpr int kInLine = 128 / sizeof(int32_t);
+    const int first = Job::kSumsRows ? item.first : item.row;
+    const int end = Job::kSumsRows ? item.first + item.count : min(item.end, item.row + kItemRows);
+    const int lane = Job::kSumsRows ? ptx::lane() : ptx::lane() / kClusterSize;
+#pragma unroll 1
+    for (int row = first + (lane * kInLine); row < end + kInLine; row += kLanes * kInLine) {
+      ptx::prefetch(routing.choices + routing.rows.start + min(row, end));
+    }
+  }
+
   /* A whole warp calls this. Lane r tells block r. Returns false once it has said stop. */
   DEVICE bool draw(const Job &job) {
     const auto &work = job.work;
@@ -75,10 +87,10 @@ template <class Job> struct Tickets {
         const int owner = __popc(__ballot_sync(~0U, end <= ticket));
         const uint32_t within = __shfl_sync(~0U, ticket + tickets - end, owner);
         const int rank = ptx::lane();
-        const Item item = locate(job, __shfl_sync(~0U, down, owner), within, rank);
-        if (rank < kClusterSize) {
-          Mailbox::send(rank, of_expert(work.routing, first_expert + owner, item));
-        }
+        const Item item = locate(job, __shfl_sync(~0U, down, owner), within, rank % kClusterSize);
+        const Item mail = of_expert(work.routing, first_expert + owner, item);
+        if (rank < kClusterSize) Mailbox::send(rank, mail);
+        if constexpr (Job::kGathers) prefetch_choices(work.routing, mail);
         return true;
       }
       before = last;
