@@ -4,7 +4,7 @@
 
 #include "experts/spans.h"
 
-typedef struct dense_launchers {
+typedef struct {
   const char *(*multiply)(const tilemlp_queue *queue, const tilemlp_product *products, int count);
   const char *(*round_into)(const tilemlp_queue *queue, const tilemlp_sum *sum,
                             const tilemlp_matrix *in);

@@ -46,6 +46,23 @@ describe("the key experts", function()
     end)
   end
 
+  -- The CUDA target starts whatever follows a combine beside it.
+  it("ends a tile with a combine, and products that need neither its rows nor its sum", function()
+    local model = tilemlp.stages(assert(load("bias=true")), "cuda").model
+    assert.same("combine", model.forward[#model.forward].kind)
+    local after, combine = {}, nil
+    for _, operation in ipairs(model.backward) do
+      if combine then
+        after[#after + 1] = operation.outputs[1]
+        for _, input in ipairs(operation.inputs) do
+          assert.is_nil(input:find("^dx"), input)
+        end
+      end
+      combine = combine or operation.kind == "combine"
+    end
+    assert.same({ "gate_weight_grad", "up_weight_grad", "down_weight_grad" }, after)
+  end)
+
   it("is part of the fingerprint", function()
     local fingerprint = require("tilemlp.emit.fingerprint")
     local seen = {}

@@ -115,7 +115,7 @@ inline const char *multiply_one(Lanes &lanes, const tilemlp_product &product) {
 inline const char *multiply_by_library(const tilemlp_queue *queue, const tilemlp_product *products,
                                        int count) {
   Lanes lanes{{*queue, *queue}};
-  if (std::any_of(products, products + count, needs_panels)) TRY(lanes.fork());
+  if (std::count_if(products, products + count, needs_panels) > 0) TRY(lanes.fork());
   const char *stopped = nullptr;
   for (int i = 0; i < count && !stopped; i++) stopped = multiply_one(lanes, products[i]);
   TRY(lanes.catch_up(0));

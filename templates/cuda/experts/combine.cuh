@@ -43,9 +43,7 @@ struct Visits {
 /* A lane's sums for some columns of a token. It has several chunks, a warp's width apart, so that
  * enough loads are in flight. */
 struct ChunkTotals {
-#if LAYER_HIDDEN % 1024 == 0 && !LAYER_BIAS && !LAYER_FP32
-  static constexpr int kChunks = 4;
-#elif !LAYER_FP32
+#if !LAYER_FP32
   static constexpr int kChunks = 3; /* a fourth would spill */
 #else
   static constexpr int kChunks = 2;
@@ -60,7 +58,7 @@ struct ChunkTotals {
 #pragma unroll
     for (int i = 0; i < kChunks; i++) {
       const int col = first_col + (i * kApart);
-      if (LAYER_HIDDEN % kCols == 0 || col < LAYER_HIDDEN) body(i, col);
+      if (col < LAYER_HIDDEN) body(i, col);
     }
   }
 

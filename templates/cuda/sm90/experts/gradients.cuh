@@ -5,60 +5,9 @@
 #pragma once
 
 #include "cuda/sm90/experts/producers.cuh"
-#include "cuda/sm90/experts/transposed_sum.cuh"
+#include "cuda/sm90/experts/whole_sum.cuh"
 
 namespace {
-
-template <bool kTransposed> DEVICE Cursor cursor_of(const tilemlp_sum &sum, const Corner &corner) {
-  if (kTransposed) return TransposedSumEpilogue::cursor_of(sum, corner);
-  Destination to{};
-  to.sum = sum;
-  to.item_cols = kItemCols;
-  return Cursor::of(to, corner);
-}
-
-/* Most items are all of their sum, and are only rounded and stored. An expert's sum is short, so
- * that case has an epilogue of its own, with few instructions, and none between two items' steps.
- * It borrows the other epilogue's registers. */
-template <bool kTransposed> struct WholeSumEpilogue {
-  static constexpr int kSlices = SumEpilogue::kSlices, kUnroll = kSlices;
-  const tilemlp_sum *sums;
-  const tilemlp_group *groups;
-  Cursor &to;
-  Held<kSlices> &held;
-  Corner corner{};
-  int product = 0, expert = 0;
-
-  DEVICE void hold(const Accumulators<kItemCols> &totals) const {
-#pragma unroll
-    for (int patch = 0; patch < kSlices; patch++) {
-      const auto pair = [&](int i) {
-        return pack_pair(totals[(8 * patch) + i], totals[(8 * patch) + i + 1]);
-      };
-      held.fragments[patch] =
-          kTransposed ? make_uint4(pair(0), pair(2), pair(4), pair(6)) : round_patch(totals, patch);
-    }
-  }
-
-  DEVICE void prepare_slice(int slice) const {
-    if (slice > 0) return;
-    tilemlp_sum sum{};
-    sum.out = sums[product].out;
-    sum.out.data = static_cast<Element *>(sum.out.data) + (expert * groups[product].stride);
-    to = cursor_of<kTransposed>(sum, corner);
-  }
-
-  DEVICE void run_slice(const Consumer &consumer, int slice) const {
-    if constexpr (kTransposed) {
-      const Chunk chunk = TransposedSumEpilogue::to_chunk(consumer.scratch(), held.take());
-      if (to.has(1U << slice)) store_chunk(to.out_at<Element>(0), chunk);
-      to.out += to.out_down;
-    } else {
-      const Chunk chunk = to_chunk(consumer.scratch(), held.take());
-      if (to.has(1U << slice)) store_chunk(to.out_at<Element>(slice), chunk);
-    }
-  }
-};
 
 template <bool kTransposed> struct WeightGradients {
   static constexpr bool kGathers = true, kSumsRows = true;
@@ -100,7 +49,7 @@ template <bool kTransposed> struct WeightGradients {
 
   DEVICE void consume(Consumer &consumer, Mailbox &mailbox) const {
     std::conditional_t<kTransposed, TransposedSumEpilogue, SumEpilogue> share;
-    WholeSumEpilogue<kTransposed> whole{sums, groups, share.to, share.held};
+    WholeSumEpilogue<kTransposed> whole{sums, groups, share.held};
     bool holds_whole = true;
     while (const Item item = mailbox.receive()) {
       Accumulators<kCols> totals;
@@ -118,10 +67,11 @@ template <bool kTransposed> struct WeightGradients {
         whole.hold(totals);
       } else {
         share.hold(consumer, totals);
-        share.to = cursor_of<kTransposed>(
-            expert_sum(sums[item.product], &groups[item.product], item.expert,
-                       item.has(Item::kOpens), item.has(Item::kCloses), item.has(Item::kSecondSlot)),
-            whole.corner);
+        share.to =
+            cursor_of<kTransposed>(expert_sum(sums[item.product], &groups[item.product],
+                                              item.expert, item.has(Item::kOpens),
+                                              item.has(Item::kCloses), item.has(Item::kSecondSlot)),
+                                   whole.corner);
       }
     }
     if (holds_whole) {

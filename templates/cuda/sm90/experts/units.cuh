@@ -12,7 +12,8 @@ template <class Dense> struct Routed : Dense {
   using Factor = typename Dense::Factor;
   static constexpr bool kGathers = true, kSumsRows = false;
   static constexpr bool kProjects = std::is_same_v<Factor, Projection>;
-  static constexpr int kCols = Factor::kUnits, kWeights = kProjects ? LAYER_PROJECTIONS : 1;
+  static constexpr int kCols = Factor::kUnits,
+                       kWeights = kProjects && LAYER_PROJECTIONS == 2 ? 2 : 1;
 
   CUtensorMap weights[kWeights];
   const Element *source; /* x or dy */
