@@ -4,7 +4,7 @@
 
 #include "experts/spans.h"
 
-typedef struct {
+typedef struct dense_launchers { /* NOLINT(misc-use-internal-linkage): C has no namespaces */
   const char *(*multiply)(const tilemlp_queue *queue, const tilemlp_product *products, int count);
   const char *(*round_into)(const tilemlp_queue *queue, const tilemlp_sum *sum,
                             const tilemlp_matrix *in);
