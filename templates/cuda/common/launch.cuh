@@ -24,7 +24,7 @@ struct State {
   bool shares_card;        /* the caller reserved the others */
   unsigned fused_launches; /* so far in this call */
 #if LAYER_ADAPTER
-  bool follows_products; /* the last of those was of Products */
+  bool follows_products; /* the last of those was of Products, but for sweeps that overlap it */
 #endif
 #if !LAYER_FP8
   cublasHandle_t cublas;

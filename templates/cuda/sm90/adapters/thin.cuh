@@ -74,17 +74,20 @@ struct SweepPlan {
   double cost = INFINITY; /* in the time that a block takes for one square */
 
   SweepPlan(const tilemlp_queue *queue, const tilemlp_thin_product *products, int product_count,
-            bool joins) {
+            bool joins, bool independent) {
     for (const tilemlp_thin_product *next = products; next < products + product_count; next++) {
       if (kCanPair && joins && count > 0 && pairs[count - 1].join(*next)) continue;
       pairs[count++] =
           next->form == TILEMLP_LOW ? ThinPair{next, nullptr} : ThinPair{nullptr, next};
     }
-    choose_area(state_of(queue).multiprocessors, queue->staging_bytes - kPartsOffset);
+    choose_area(state_of(queue).multiprocessors, queue->staging_bytes - kPartsOffset, independent);
   }
 
-  void choose_area(int64_t workers, int64_t room) {
-    constexpr int kSquaresToStart = 3; /* a rectangle, or the kernel that adds up parts */
+  /* The kernel that adds up parts waits for all before it, which ends an independent sweep's
+   * overlap. */
+  void choose_area(int64_t workers, int64_t room, bool independent) {
+    constexpr int kSquaresToStart = 3; /* a rectangle, or a kernel */
+    const int squares_to_add_up = independent ? 4 * kSquaresToStart : kSquaresToStart;
     int64_t squares = 0;
     for (int i = 0; i < count; i++) {
       const Cut cut = pairs[i].cut(1);
@@ -102,7 +105,7 @@ struct SweepPlan {
       }
       const double time =
           static_cast<double>(ceil_div(rectangles, workers) * (kSquaresToStart + largest)) +
-          (bytes > 0 ? kSquaresToStart : 0) +
+          (bytes > 0 ? squares_to_add_up : 0) +
           (2 * static_cast<double>(bytes) / static_cast<double>(kSquareBytes * workers));
       if (bytes <= room && time < cost) {
         cost = time;
@@ -198,18 +201,20 @@ struct ThinLaunch {
 
 inline const char *multiply_thin_on_hopper(const tilemlp_queue *queue,
                                            const tilemlp_thin_product *products, int count) {
-  const SweepPlan joined(queue, products, count, true);
-  const SweepPlan apart = joined.count < count ? SweepPlan(queue, products, count, false) : joined;
+  bool &follows_products = state_of(queue).follows_products;
+  const bool independent =
+      follows_products &&
+      std::all_of(products, products + count, [](const auto &one) { return one.of_input; });
+  const SweepPlan joined(queue, products, count, true, independent);
+  const SweepPlan apart =
+      joined.count < count ? SweepPlan(queue, products, count, false, independent) : joined;
   const SweepPlan &plan = joined.cost < apart.cost ? joined : apart;
   ThinLaunch job{queue, static_cast<float *>(queue->staging) + (kPartsOffset / sizeof(float))};
   for (int i = 0; i < plan.count; i++) TRY(job.add(plan.pairs[i], plan.pairs[i].cut(plan.area)));
+  job.sweeps.independent = independent;
 
   /* Two sweeps may overlap only if the first leaves the staging alone. */
-  bool &follows_products = state_of(queue).follows_products;
-  job.sweeps.independent =
-      follows_products &&
-      std::all_of(products, products + count, [](const auto &one) { return one.of_input; });
-  follows_products = job.sweeps.independent && job.parts.count == 0;
+  follows_products = independent && job.parts.count == 0;
   return job.run();
 }
 
