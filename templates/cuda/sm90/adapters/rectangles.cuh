@@ -12,7 +12,8 @@ namespace {
 
 /* A gradient's sums stay in registers from one row of squares to the next, for so many columns.
  * Widening FP8 takes some of the registers. */
-constexpr int kMostAcross = kRankSlice == 64 ? 2 : (kRankSlice == 32 && LAYER_FP8 ? 5 : 8);
+constexpr int kMostNarrowAcross = kRankSlice == 32 && LAYER_FP8 ? 5 : 8;
+constexpr int kMostAcross = kRankSlice == 64 ? 2 : kMostNarrowAcross;
 
 /* A `low` is summed in runs of at most so many squares, which are then added up from left to right,
  * in registers or as parts. So a token's has the same bits however the operand is cut. */
