@@ -35,7 +35,8 @@ typedef const char *tilemlp_coder(const tilemlp_coding *job, void *stream);
 
 /* The items of measuring or quantising, and those of widening. */
 static inline int64_t tilemlp_shard_items(const tilemlp_coding *job) {
-  const int64_t width = job->scaling == TILEMLP_ALONG_ROWS ? TILEMLP_BLOCK : (int64_t)TILEMLP_PACK;
+  const int64_t width =
+      job->scaling == TILEMLP_ALONG_ROWS ? (int64_t)TILEMLP_BLOCK : (int64_t)TILEMLP_PACK;
   const int64_t height = job->scaling == TILEMLP_ALONG_COLS ? TILEMLP_BLOCK : 1;
   return job->rows / height * ((job->cols + width - 1) / width);
 }
