@@ -4,7 +4,8 @@
 
 #include "experts/spans.h"
 
-typedef struct dense_launchers { /* NOLINT(misc-use-internal-linkage): C has no namespaces */
+/* NOLINTNEXTLINE(misc-use-internal-linkage): C has no namespaces */
+typedef struct dense_launchers {
   const char *(*multiply)(const tilemlp_queue *queue, const tilemlp_product *products, int count);
   const char *(*round_into)(const tilemlp_queue *queue, const tilemlp_sum *sum,
                             const tilemlp_matrix *in);

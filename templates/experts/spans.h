@@ -21,7 +21,8 @@ EVERYWHERE int bucket_of(int32_t index) {
   return index >= 0 && index < LAYER_EXPERTS ? index : LAYER_EXPERTS;
 }
 
-typedef struct expert_span { /* NOLINT(misc-use-internal-linkage): C has no namespaces */
+/* NOLINTNEXTLINE(misc-use-internal-linkage): C has no namespaces */
+typedef struct expert_span {
   int first, count;   /* its rows in the tile */
   bool reached;       /* the tile writes its gradient */
   bool opens, closes; /* it has no rows before the tile, and none after */

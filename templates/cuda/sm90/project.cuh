@@ -123,11 +123,14 @@ struct Projection {
     const int col = first_col(item) + (within % kColsEach);
     bias_offset ^= kColValuesBytes;
     if (col < from.cols) {
-      const Element *bias = from.biases[within / kColsEach] + col;
 #if LAYER_EXPERTS
+      const Element *bias = from.biases[within / kColsEach] + col;
       bias += item.expert * from.bias_stride;
-#endif
       ptx::copy_16_bytes_async(shared_base() + kColValuesOffset + bias_offset + (2 * within), bias);
+#else
+      ptx::copy_16_bytes_async(shared_base() + kColValuesOffset + bias_offset + (2 * within),
+                               from.biases[within / kColsEach] + col);
+#endif
     }
     ptx::commit_copies();
   }
