@@ -51,11 +51,12 @@ class Block(nn.Module):
 class Model(nn.Module):
     """With a tie inside an MLP, and layers that are gathered as they are."""
 
-    def __init__(self):
+    def __init__(self, tied=True):
         super().__init__()
         self.first = nn.Linear(HIDDEN, HIDDEN)
         self.mlps = nn.ModuleList([support.Gated(), support.Gated()])
-        self.mlps[1].gate.weight = self.mlps[1].up.weight
+        if tied:
+            self.mlps[1].gate.weight = self.mlps[1].up.weight
 
     def forward(self, x):
         x = self.first(x)
@@ -265,7 +266,8 @@ def training(mesh, format):
 
 
 def mixed_precision(mesh, format, compute=None):
-    model = Model()
+    """Untied, since PyTorch 2.16 sums a tie's uses in fp32 if we gather it, and else in bf16."""
+    model = Model(tied=False)
     twin = rounded(model, format)
     reports = [tilemlp.patch(one, compute=compute) for one in (model, twin)]
     tilemlp.quantize_gather(model, format)
@@ -290,7 +292,7 @@ def mixed_precision(mesh, format, compute=None):
 
 def fp8_products(mesh, format):
     """The gathered weights are widened, and then cast as any others are."""
-    exact = rounded(Model(), format)(tokens(0, mesh.get_rank()))
+    exact = rounded(Model(tied=False), format)(tokens(0, mesh.get_rank()))
     errors = []
     for compute in (None, "fp8"):
         torch.manual_seed(0)

@@ -139,7 +139,7 @@ def fsdp2_group_with_a_reused_mlp(path, order, nested=False, checkpointed=False)
     mesh = dist.DeviceMesh.from_group(dist.group.WORLD, DEVICE)
     for unit in ([model.norm, model.mlp], model):
         fully_shard(unit, mesh=mesh)
-    optimizers = [torch.optim.SGD(one.parameters(), lr=0.1) for one in (model, alone)]
+    optimizers = [torch.optim.SGD(one.parameters()) for one in (model, alone)]
     results = []
     for _ in range(2):
         model(own_tokens(20)).backward()
@@ -150,7 +150,9 @@ def fsdp2_group_with_a_reused_mlp(path, order, nested=False, checkpointed=False)
                 dist.all_reduce(own.grad.div_(dist.get_world_size()))
                 actual[name], expected[name] = wrappers.whole(ours.grad), own.grad
         results.append((actual, expected))
+        largest = max(grad.abs().max().item() for grad in expected.values())
         for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] = 0.01 / largest  # or some orders would diverge
             optimizer.step()
             optimizer.zero_grad()
     for actual, expected in results:
