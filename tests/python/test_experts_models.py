@@ -56,7 +56,12 @@ def test_a_checkpointed_layer_does_not_run_its_experts_again(family, c_calls):
 )
 def test_bf16_is_as_exact_as_unpatched(family, autocast):
     dtype = torch.float32 if autocast else torch.bfloat16
-    module, plain, report = twins(one_module(family).bfloat16().to(dtype))
+    module = one_module(family).bfloat16().to(dtype)
+    if family == "gpt_oss":
+        # As for its real 7, bf16 rounds to this bound equally from both sides. At a power of two
+        # the error would depend on the slope at the bound, which PyTorch's releases differ on.
+        module.limit = 0.4375
+    module, plain, report = twins(module)
     x, (index, weights) = tokens(300, dtype=torch.bfloat16).to(dtype), routing(300)
     exact = step(copy.deepcopy(plain).double(), x.double(), index, weights.double())
     with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
