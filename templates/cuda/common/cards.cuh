@@ -21,6 +21,11 @@
 #else
 #define LAYER_CAN_FUSE 0
 #endif
+#if !LAYER_GATED && !LAYER_ADAPTER && !LAYER_EXPERTS
+#define LAYER_DENSE_UNGATED 1
+#else
+#define LAYER_DENSE_UNGATED 0
+#endif
 #if LAYER_CAN_FUSE
 
 /* A message rather than a #warning, which would stop a build with -Werror. */

@@ -57,7 +57,11 @@ template <bool kKept> struct ActivateGrad {
   Work<1> work;
 
   struct Epilogue {
+#if LAYER_DENSE_UNGATED
+    static constexpr int kSlices = Factor::kPatches, kUnroll = kUnrolledActivations;
+#else
     static constexpr int kSlices = Factor::kPatches, kUnroll = kSlices;
+#endif
 #if LAYER_BIAS
     static constexpr int kCopyGroups = kSlices; /* that it commits during an item */
 #endif

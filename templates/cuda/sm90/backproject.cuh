@@ -63,11 +63,19 @@ struct Backprojection {
 };
 
 struct StoreValueGrad {
+#if LAYER_DENSE_UNGATED
+  static constexpr int kUnroll = Backprojection::kPatches;
+
+  static DEVICE void store(const Chunk &grad, const tilemlp_pointwise &out, const Place &here) {
+    store_chunk(at(out.value_grad, here.row, here.col), grad);
+  }
+#else
   static DEVICE void store(Backprojection &factor, uint32_t scratch, const tilemlp_pointwise &out,
                            const Place &here, bool inside) {
     const Chunk value_grad = factor.take(scratch);
     if (inside) store_chunk(at(out.value_grad, here.row, here.col), value_grad);
   }
+#endif
 };
 
 using Backproject = MultiplyAndStore<Backprojection, StoreValueGrad>;

@@ -148,6 +148,17 @@ struct Projection {
 #endif
 };
 
+#if LAYER_DENSE_UNGATED
+/* U reaches memory only if it is kept. */
+struct StoreActivation {
+  static constexpr int kUnroll = kUnrolledActivations;
+
+  static DEVICE void store(const Pre &pre, const tilemlp_pointwise &out, const Place &here) {
+    if (out.pre[0].data) pre.store(out.pre, here.row, here.col);
+    store_chunk(at(out.value, here.row, here.col), activate(pre));
+  }
+};
+#else
 /* G and U reach memory only if they are kept. Otherwise the activation, which does not care where
  * its units lie, comes first, and only its result is made into a chunk. */
 struct StoreActivation {
@@ -174,6 +185,7 @@ struct StoreActivation {
     if (inside) store_chunk(at(out.value, here.row, here.col), value);
   }
 };
+#endif
 
 using Activate = MultiplyAndStore<Projection, StoreActivation>;
 

@@ -6,7 +6,16 @@
 
 namespace {
 
+#if LAYER_DENSE_UNGATED
+/* With no gate an item has twice the activations, in sixteen slices. So many copies of that code
+ * are slow to reach a cold instruction cache. */
+constexpr int kUnrolledActivations = 4;
+
+/* A patch is taken from the factor before the steps that precede its slice, which hide its trip
+ * through shared memory. Store::store then writes it. */
+#else
 /* Store::store takes one patch from the factor, and writes it if it is inside the result. */
+#endif
 template <class Multiplied, class Store> struct MultiplyAndStore {
   using Factor = Multiplied;
 
@@ -15,13 +24,28 @@ template <class Multiplied, class Store> struct MultiplyAndStore {
   Work<1> work;
 
   struct Epilogue {
+#if LAYER_DENSE_UNGATED
+    static constexpr int kSlices = Factor::kPatches, kUnroll = Store::kUnroll;
+#else
     static constexpr int kSlices = Factor::kPatches, kUnroll = kSlices;
+#endif
 #if LAYER_BIAS
     static constexpr int kCopyGroups = 0; /* that it commits during an item */
 #endif
     const tilemlp_pointwise &out;
     Factor factor{};
     Corner corner{};
+#if LAYER_DENSE_UNGATED
+    uint32_t scratch = 0;
+    decltype(factor.take(0)) taken{};
+
+    DEVICE void prepare_slice(int /*slice*/) { taken = factor.take(scratch); }
+
+    DEVICE void run_slice(const Consumer & /*consumer*/, int slice) const {
+      const Place here = corner.patch(slice);
+      if (here.inside(out.rows, out.units)) Store::store(taken, out, here);
+    }
+#else
 
     DEVICE void prepare_slice(int /*slice*/) const {}
 
@@ -29,6 +53,7 @@ template <class Multiplied, class Store> struct MultiplyAndStore {
       const Place here = corner.patch(slice);
       Store::store(factor, consumer.scratch(), out, here, here.inside(out.rows, out.units));
     }
+#endif
   };
 
   DEVICE void produce(Producer &producer, const Item &item) const {
@@ -37,6 +62,9 @@ template <class Multiplied, class Store> struct MultiplyAndStore {
 
   DEVICE void consume(Consumer &consumer, Mailbox &mailbox) const {
     Epilogue epilogue{out};
+#if LAYER_DENSE_UNGATED
+    epilogue.scratch = consumer.scratch();
+#endif
     while (const Item item = mailbox.receive()) {
       epilogue.factor.consume(consumer, operands, item, epilogue);
 #if LAYER_EXPERTS
