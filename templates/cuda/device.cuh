@@ -196,7 +196,9 @@ constexpr tilemlp_kernels kernel_table() noexcept {
   tilemlp_kernels kernels{};
   kernels.target = {"cuda", open_device, close_device, begin, round_into};
   kernels.multiply = multiply;
-#if LAYER_BIAS
+#if LAYER_SUMS_BESIDE
+  kernels.sum_columns = sum_columns_beside;
+#elif LAYER_BIAS
   kernels.sum_columns = sum_columns;
 #endif
 #if LAYER_CAN_FUSE

@@ -20,6 +20,7 @@ local COMMENTS = {
 ---@field masks tilemlp.Masks
 ---@field locals tilemlp.Local[]
 ---@field lines string[] the functions so far
+---@field late string[] lines that end the pass
 local Printer = {}
 Printer.__index = Printer
 
@@ -104,7 +105,13 @@ function Printer:launch(node, guarded, width)
   -- An fp32 gradient is its own accumulator, and has nothing to round.
   for _, operation in ipairs(self.program.dtype ~= "fp32" and node.arguments[1] or {}) do
     if operations.adds_share(self.program, operation) then
-      lines[#lines + 1] = ("TILEMLP_LAUNCH(tilemlp_close(call, &%s));"):format(operation.outputs[1])
+      local close = ("TILEMLP_LAUNCH(tilemlp_close(call, &%s));"):format(operation.outputs[1])
+      if operation.kind == "sum" then -- it may run beside the products, if nothing waits for it
+        local first = operation.place == "tile" and operations.condition("first_block", self.masks)
+        table.insert(self.late, first and ("if (%s) %s"):format(first, close) or close)
+      else
+        lines[#lines + 1] = close
+      end
     end
   end
   return lines
@@ -189,6 +196,8 @@ end
 ---@param guarded boolean
 function Printer:step(name, nodes, guarded)
   local body = self:block(nodes, guarded, {}, c.COLUMNS - 2)
+  c.append(body, self.late)
+  self.late = {}
   c.append(self.lines, c.comment(COMMENTS[name], c.COLUMNS))
   self:define("const char *" .. name, c.append(body, { "return NULL;" }))
 end
@@ -207,8 +216,8 @@ return function(program, masks)
   local lines = {}
   for _, pass in ipairs(Program.PASSES) do
     local locals, launches = windows.locals(program, pass), program.launches[pass]
-    local printer =
-      setmetatable({ program = program, masks = masks, locals = locals, lines = lines }, Printer)
+    local printer = { program = program, masks = masks, locals = locals, lines = lines, late = {} }
+    setmetatable(printer, Printer)
     for _, record in ipairs(pass == "forward" and program.records or {}) do
       printer:record(record)
     end

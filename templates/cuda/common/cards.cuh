@@ -26,6 +26,11 @@
 #else
 #define LAYER_DENSE_UNGATED 0
 #endif
+#if LAYER_CAN_FUSE && LAYER_BIAS && !LAYER_FP8 && !LAYER_ADAPTER && !LAYER_EXPERTS
+#define LAYER_SUMS_BESIDE 1
+#else
+#define LAYER_SUMS_BESIDE 0
+#endif
 #if LAYER_CAN_FUSE
 
 /* A message rather than a #warning, which would stop a build with -Werror. */

@@ -37,8 +37,7 @@ DEVICE void add_rows(const tilemlp_matrix &in, int64_t row, int64_t step, int64_
 
 /* Each row of `sum` takes one band of `in`, whose elements are of type T. */
 template <class T>
-__global__ void __launch_bounds__(kStripChunks *kStripRows, 2)
-    sum_columns_kernel(const tilemlp_sum sum, const tilemlp_matrix in, float scale, bool whole) {
+DEVICE void sum_strips(const tilemlp_sum &sum, const tilemlp_matrix &in, float scale, bool whole) {
   __shared__ float partial[kStripRows][kStripCols + 1];
   const int64_t bands = sum.out.rows;
   const auto strips = ceil_div<int64_t>(in.cols, kStripCols);
@@ -65,6 +64,12 @@ __global__ void __launch_bounds__(kStripChunks *kStripRows, 2)
     }
     __syncthreads();
   }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kStripChunks *kStripRows, 2)
+    sum_columns_kernel(const tilemlp_sum sum, const tilemlp_matrix in, float scale, bool whole) {
+  sum_strips<T>(sum, in, scale, whole);
 }
 
 template <class T>

@@ -23,6 +23,9 @@ struct State {
   int multiprocessors;     /* that we may use */
   bool shares_card;        /* the caller reserved the others */
   unsigned fused_launches; /* so far in this call */
+#if LAYER_SUMS_BESIDE
+  const void *running_sum; /* where the column sum launched since the last of those goes */
+#endif
 #if LAYER_ADAPTER
   bool follows_products; /* the last of those was of Products, but for sweeps that overlap it */
 #endif

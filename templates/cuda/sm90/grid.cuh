@@ -70,6 +70,9 @@ template <int kCount> struct Work {
   Tiling tilings[kCount]; /* unused ones have no tickets */
   uint32_t *counter;
   uint32_t last_ticket; /* one per item pair, plus one per cluster that says stop */
+#if LAYER_SUMS_BESIDE
+  bool follows_sums; /* so its operands are ready, and the kernel before writes none */
+#endif
 };
 
 /* The first block's producer tells both blocks their next item. One slot is enough: it draws again
@@ -197,6 +200,9 @@ struct Products;
 /* Starts a call. Each kernel leaves its counter at zero again. */
 inline const char *begin_on_hopper(const tilemlp_queue *queue) {
   state_of(queue).fused_launches = 0;
+#if LAYER_SUMS_BESIDE
+  state_of(queue).running_sum = nullptr;
+#endif
 #if LAYER_EXPERTS
   state_of(queue).combine_runs = false;
 #endif
@@ -207,6 +213,10 @@ inline const char *begin_on_hopper(const tilemlp_queue *queue) {
 template <class Job> const char *launch_job(const tilemlp_queue *queue, Job &job) {
   State &state = state_of(queue);
   const unsigned nth = state.fused_launches++;
+#if LAYER_SUMS_BESIDE
+  job.work.follows_sums = state.running_sum;
+  state.running_sum = nullptr;
+#endif
 #if LAYER_ADAPTER
   state.follows_products = std::is_same_v<Job, Products>;
 #endif

@@ -13,6 +13,9 @@
 #else
 #include "cuda/sm90/activate_grad.cuh"
 #endif
+#if LAYER_SUMS_BESIDE
+#include "cuda/sm90/column_sums.cuh"
+#endif
 #if LAYER_ADAPTER
 #include "cuda/sm90/adapters/thin.cuh"
 #if LAYER_FP8
@@ -48,6 +51,9 @@ inline const char *open_fused(State &state, int64_t intermediate, int major) {
 #if LAYER_FP8
   TRY(load(adapt_norms_kernel));
 #endif
+#endif
+#if LAYER_SUMS_BESIDE
+  TRY(load(sum_columns_beside_kernel));
 #endif
 #if LAYER_EXPERTS
   return load_routed_jobs();

@@ -68,7 +68,11 @@ struct Products {
   }
 
   DEVICE void produce(Producer &producer, const Item &item) const {
+#if LAYER_SUMS_BESIDE
+    if (!work.follows_sums) ptx::wait_for_previous_grid();
+#else
     ptx::wait_for_previous_grid();
+#endif
     with_kind(item, [&](auto kind) {
       if (work.tilings[item.product].side_by_side) {
         produce_terms<decltype(kind), true>(producer, item);
@@ -82,7 +86,11 @@ struct Products {
   }
 
   DEVICE void consume(Consumer &consumer, Mailbox &mailbox) const {
+#if LAYER_SUMS_BESIDE
+    if (!work.follows_sums) ptx::wait_for_previous_grid();
+#else
     ptx::wait_for_previous_grid();
+#endif
     SumEpilogue epilogue;
 #if LAYER_FP8
     ItemScales scales;
