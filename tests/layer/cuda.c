@@ -150,7 +150,8 @@ static void cublas_gets_whole_sums_and_a_proper_workspace(void **state) {
 static void a_tall_tile_of_whole_depths_is_right(void **state) {
   (void)state;
   if (tested_layer()->experts) skip_because("each expert's products are the dense layer's");
-  problem p = problem_draw(tested_layer(), 33 * INT64_C(64), 64, 53);
+  const int64_t units = tested_layer()->intermediate;
+  problem p = problem_draw(tested_layer(), 33 * INT64_C(64), units < 64 ? units : 64, 53);
   problem_solve(&p);
   scenario s = usual_scenario(&p, TILEMLP_TILE_COUNT, 1);
   run_on_each_path(&p, s);
@@ -167,6 +168,7 @@ static void a_bias_goes_to_cublas_lt(void **state) {
       layer->hidden % 8) {
     skip_because("cuBLASLt is for a dense layer's unscaled biases, on aligned rows");
   }
+  if (layer->hidden > 64 && layer->hidden < 128) skip_because("a projection has a sum of 64 too");
   problem p = problem_draw(layer, 128, 64, 59);
   scenario s = usual_scenario(&p, TILEMLP_TILE_COUNT, 1);
   s.options.path = TILEMLP_PATH_LIBRARY;
