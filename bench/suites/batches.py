@@ -17,9 +17,9 @@ from bench.results import Goal, Measurement
 class MicroBatch(Bundle):
     """Is checked as a step's first micro-batch, and timed as a later one, which adds."""
 
-    def __init__(self, lineup: Lineup, path: str, carried: bool) -> None:
+    def __init__(self, lineup: Lineup, policy: Policy, carried: bool) -> None:
         self.problem, self.checked = lineup.problem, True
-        options = plan_options(self.problem, Policy(path=path))
+        options = plan_options(self.problem, policy)
         options.lasting_carry = carried
         self.plan = capi.Plan(lineup.builds[0].context(), options)
         self.info = self.plan.info
@@ -56,7 +56,9 @@ class NewPlan(Contender):
 def enter(lineup: Lineup) -> None:
     for path in ("fused", "library"):
         plain, carried = f"{path}, adding", f"{path}, adding with a carry"
-        lineup.race.enter(plain, partial(MicroBatch, lineup, path, carried=False))
-        lineup.race.enter(carried, partial(MicroBatch, lineup, path, carried=True))
+        # Without a budget, each plan would trade up to 2% of its time for scratch in its own way.
+        policy = Policy(budget=lineup.bundle(Policy(path=path)).info.workspace_bytes, path=path)
+        lineup.race.enter(plain, partial(MicroBatch, lineup, policy, carried=False))
+        lineup.race.enter(carried, partial(MicroBatch, lineup, policy, carried=True))
         lineup.aim(Goal(carried, plain, 1 / 1.01, None))
     lineup.race.enter("a new plan", lambda: NewPlan(lineup.problem, lineup.builds[0].context()))
