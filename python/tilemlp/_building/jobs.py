@@ -38,7 +38,7 @@ class _Job(NamedTuple):
 
 @contextlib.contextmanager
 def _started(command: Command, folder: Path) -> Iterator[_Job]:
-    """In a session of its own, since a compiler starts further processes that must end with it."""
+    """In a process group of its own, since what a compiler starts must end with it."""
     environment = os.environ | {"TMPDIR": str(folder)}
     with tempfile.TemporaryFile() as output:
         process = subprocess.Popen(
