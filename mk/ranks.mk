@@ -51,7 +51,7 @@ ranks-gpu-build:
 
 # clang-tidy reads the tests and the example against their bundles.
 TIDY_FLAGS += -Itemplates $(patsubst %,-isystemout/test-ranks-cpu/%, \
-  plain stacked paired alternate_rows tied narrow wide thin oblong llama coded adapted example)
+  plain stacked paired alternate_rows tied narrow wide thin oblong llama coded routed adapted example)
 
 lint-ranks-sources:
 	@$(ranks_programs) FLAVOR=cpu generate
