@@ -99,9 +99,7 @@ static void disconnect_ranks(tilemlp_communicator communicator) {
 #else
 #include "ranks/tilemlp_mpi.h"
 
-static void *device_memory(int64_t bytes) {
-  return host_zeros(bytes);
-}
+static void *device_memory(int64_t bytes) { return host_zeros(bytes); }
 
 static void copy(void *to, const void *from, int64_t floats) {
   if (floats) memcpy(to, from, (size_t)floats * sizeof(float));
@@ -113,9 +111,7 @@ static tilemlp_communicator connect_ranks(void) {
   return communicator;
 }
 
-static void disconnect_ranks(tilemlp_communicator communicator) {
-  (void)communicator;
-}
+static void disconnect_ranks(tilemlp_communicator communicator) { (void)communicator; }
 #endif
 
 #endif

@@ -71,9 +71,7 @@ tilemlp_status tilemlp_context_describe(const tilemlp_context *context,
   return TILEMLP_SUCCESS;
 }
 
-const tilemlp_layer *tilemlp_layer_of(const tilemlp_context *context) {
-  return context->layer;
-}
+const tilemlp_layer *tilemlp_layer_of(const tilemlp_context *context) { return context->layer; }
 
 void tilemlp_destroy(tilemlp_context *context) {
   if (!context) return;

@@ -3,18 +3,10 @@
 
 #include "tilemlp_layer.h"
 
-static inline int64_t smaller(int64_t a, int64_t b) {
-  return a < b ? a : b;
-}
-static inline int64_t larger(int64_t a, int64_t b) {
-  return a > b ? a : b;
-}
-static inline int64_t ceil_div(int64_t a, int64_t b) {
-  return (a + b - 1) / b;
-}
-static inline int64_t round_up(int64_t a, int64_t b) {
-  return ceil_div(a, b) * b;
-}
+static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+static inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 typedef struct tilemlp_lengths {
   int64_t of[TILEMLP_ALL_UNITS + 1]; /* by axis */

@@ -146,6 +146,4 @@ tilemlp_status tilemlp_plan_describe(const tilemlp_plan *plan, tilemlp_plan_info
   return TILEMLP_SUCCESS;
 }
 
-void tilemlp_plan_destroy(tilemlp_plan *plan) {
-  free(plan);
-}
+void tilemlp_plan_destroy(tilemlp_plan *plan) { free(plan); }

@@ -4,20 +4,12 @@
 
 #include <stdint.h>
 
-static inline int64_t tilemlp_min(int64_t a, int64_t b) {
-  return a < b ? a : b;
-}
+static inline int64_t tilemlp_min(int64_t a, int64_t b) { return a < b ? a : b; }
 
-static inline int64_t tilemlp_max(int64_t a, int64_t b) {
-  return a > b ? a : b;
-}
+static inline int64_t tilemlp_max(int64_t a, int64_t b) { return a > b ? a : b; }
 
-static inline int64_t tilemlp_ceil_div(int64_t a, int64_t b) {
-  return (a + b - 1) / b;
-}
+static inline int64_t tilemlp_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-static inline int64_t tilemlp_round_up(int64_t a, int64_t b) {
-  return tilemlp_ceil_div(a, b) * b;
-}
+static inline int64_t tilemlp_round_up(int64_t a, int64_t b) { return tilemlp_ceil_div(a, b) * b; }
 
 #endif

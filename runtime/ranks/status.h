@@ -14,9 +14,7 @@
     if (tried.code != TILEMLP_OK) return tried;                                                    \
   } while (0)
 
-static inline tilemlp_status tilemlp_ok(void) {
-  return (tilemlp_status){.code = TILEMLP_OK};
-}
+static inline tilemlp_status tilemlp_ok(void) { return (tilemlp_status){.code = TILEMLP_OK}; }
 
 __attribute__((format(printf, 2, 3))) static inline tilemlp_status
 tilemlp_error(tilemlp_code code, const char *format, ...) {

@@ -28,9 +28,7 @@ enum { FRACTION_BITS = 10, EXPONENT_BIAS = 15 };
 /* The largest relative error of one rounding. */
 #define ROUNDOFF (1.0 / (2 << FRACTION_BITS))
 
-static bool is_finite(encoded bits) {
-  return (bits & EXPONENT_MASK) != EXPONENT_MASK;
-}
+static bool is_finite(encoded bits) { return (bits & EXPONENT_MASK) != EXPONENT_MASK; }
 
 /* By its bits, since -ffast-math assumes that every number is finite. */
 static bool is_finite_float(const float *value) {

@@ -25,9 +25,7 @@ static void *device_allocate(int64_t bytes) {
   return memory;
 }
 
-static void device_free(void *memory) {
-  require_cuda(cudaFree(memory));
-}
+static void device_free(void *memory) { require_cuda(cudaFree(memory)); }
 
 /* Host memory that copies quickly. */
 static void *transfer_allocate(int64_t bytes) {
@@ -36,9 +34,7 @@ static void *transfer_allocate(int64_t bytes) {
   return memory;
 }
 
-static void transfer_free(void *memory) {
-  require_cuda(cudaFreeHost(memory));
-}
+static void transfer_free(void *memory) { require_cuda(cudaFreeHost(memory)); }
 
 static void device_copy(void *to, const void *from, int64_t bytes) {
   require_cuda(cudaMemcpy(to, from, (size_t)bytes, cudaMemcpyDefault));
@@ -68,17 +64,13 @@ static void *transfer_allocate(int64_t bytes) {
   return memory;
 }
 
-static void transfer_free(void *memory) {
-  free(memory);
-}
+static void transfer_free(void *memory) { free(memory); }
 
 static void *device_allocate(int64_t bytes) {
   return memset(transfer_allocate(bytes), POISON, (size_t)bytes);
 }
 
-static void device_free(void *memory) {
-  transfer_free(memory);
-}
+static void device_free(void *memory) { transfer_free(memory); }
 
 static void device_copy(void *to, const void *from, int64_t bytes) {
   memcpy(to, from, (size_t)bytes);

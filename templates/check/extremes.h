@@ -14,9 +14,7 @@ enum {
   EXTREME_TOKENS = EXTREME_COUNT * EXTREME_COUNT
 };
 
-static double extreme_up(int64_t token) {
-  return EXTREMES[token % EXTREME_COUNT];
-}
+static double extreme_up(int64_t token) { return EXTREMES[token % EXTREME_COUNT]; }
 
 static double extreme_gate(int64_t token) {
   return LAYER_TIE_GATE || HIDDEN == 1 ? extreme_up(token) : EXTREMES[token / EXTREME_COUNT];

@@ -33,9 +33,7 @@ static void *allocate_zeros(int64_t count, size_t size) {
   return memory;
 }
 
-static int thread_count(void) {
-  return (int)clamp(sysconf(_SC_NPROCESSORS_ONLN), 1, MAX_THREADS);
-}
+static int thread_count(void) { return (int)clamp(sysconf(_SC_NPROCESSORS_ONLN), 1, MAX_THREADS); }
 
 /* One thread's part of a loop. */
 typedef struct share {

@@ -55,9 +55,7 @@ static place place_of(role user, int64_t any_unit) {
 
 #define ADAPTER_SCALE 1.5F
 
-static bool is_factor(int param) {
-  return param >= TILEMLP_GATE_A;
-}
+static bool is_factor(int param) { return param >= TILEMLP_GATE_A; }
 
 /* One of an adapter's factors runs along hidden, and all units share it: A, or for DOWN its B. In
  * the other, a unit has `rank` elements of its own: start, start + step, ... */
@@ -84,9 +82,7 @@ static adapter_place adapter_of(role user, int64_t unit) {
   return found;
 }
 
-static int64_t rank_of(role user) {
-  return adapter_of(user, 0).rank;
-}
+static int64_t rank_of(role user) { return adapter_of(user, 0).rank; }
 
 static bool is_shared_factor(int param) {
   return param == TILEMLP_DOWN_B || (is_factor(param) && param < TILEMLP_DOWN_A && param % 2 == 0);

@@ -76,9 +76,7 @@ static samples choose_samples(int64_t size, int64_t partners) {
   return chosen;
 }
 
-static bool follows_rounding(void) {
-  return LAYER_FP8 && may_have_kinks();
-}
+static bool follows_rounding(void) { return LAYER_FP8 && may_have_kinks(); }
 
 /* E4M3 has four significant bits and a least step of 2^-9, and a row's largest value becomes 448.
  * Ties are common, so the scaling is in fp32, as the layer's is. */

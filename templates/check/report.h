@@ -12,9 +12,7 @@
 #define ERROR_LIMIT (LAYER_FP32 ? 1e-5 : 3 * ROUNDOFF)
 #endif
 
-static void print_label(const char *label) {
-  printf("  %-10s", label);
-}
+static void print_label(const char *label) { printf("  %-10s", label); }
 
 static void print_bytes(double bytes) {
   static const char *const units[] = {"KiB", "MiB", "GiB"};

@@ -17,9 +17,7 @@ static tangent times_sigmoid(double x, double z, double rate) {
   return (tangent){x * sigmoid, sigmoid + (x * sigmoid * (1 - sigmoid) * rate)};
 }
 
-static bool activation_is(const char *name) {
-  return strcmp(name, LAYER_ACTIVATION_NAME) == 0;
-}
+static bool activation_is(const char *name) { return strcmp(name, LAYER_ACTIVATION_NAME) == 0; }
 
 static tangent built_in(double x) {
   const double root_two_pi = sqrt(2 * acos(-1));
@@ -64,9 +62,7 @@ static slopes slopes_at(double gate, double up) {
 
 /* How far correct code may put a pre-activation from its exact value: one rounding, after a sum in
  * fp32 of terms whose total has unit variance. */
-static double rounding_reach(double value) {
-  return (ROUNDOFF * fabs(value)) + 2e-5;
-}
+static double rounding_reach(double value) { return (ROUNDOFF * fabs(value)) + 2e-5; }
 
 /* Whether a slope jumps within the given reach. A smooth one's second difference is of the order
  * of the reach squared. */
@@ -80,9 +76,7 @@ static bool jumps_within(double gate, double up, slopes here, double gate_reach,
   return bend > size * ((100 * reach * reach) + 1e-7);
 }
 
-static bool may_have_kinks(void) {
-  return activation_is("relu") || activation_is("custom");
-}
+static bool may_have_kinks(void) { return activation_is("relu") || activation_is("custom"); }
 
 /* At a kink (relu, min, max, clamp) correct code may take the other side from float64. */
 static bool near_kink(double gate, double up, slopes here) {

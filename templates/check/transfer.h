@@ -59,9 +59,7 @@ typedef struct expectation {
   double least_size_squared;              /* that its error is to be measured against */
 } expectation;
 
-static void expect(expectation *all, expected_slice slice) {
-  all->slices[all->count++] = slice;
-}
+static void expect(expectation *all, expected_slice slice) { all->slices[all->count++] = slice; }
 
 /* Unlike fmax, it keeps a NaN. */
 static double at_least(double size_squared, const expectation *all) {

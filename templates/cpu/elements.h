@@ -20,23 +20,15 @@ TILEMLP_INLINE uint16_t narrow_bf16(float value) {
 #if LAYER_FP32
 typedef float element;
 
-TILEMLP_INLINE float widen(element value) {
-  return value;
-}
+TILEMLP_INLINE float widen(element value) { return value; }
 
-TILEMLP_INLINE element narrow(float value) {
-  return value;
-}
+TILEMLP_INLINE element narrow(float value) { return value; }
 #elif LAYER_BF16
 typedef uint16_t element;
 
-TILEMLP_INLINE float widen(element value) {
-  return widen_bf16(value);
-}
+TILEMLP_INLINE float widen(element value) { return widen_bf16(value); }
 
-TILEMLP_INLINE element narrow(float value) {
-  return narrow_bf16(value);
-}
+TILEMLP_INLINE element narrow(float value) { return narrow_bf16(value); }
 #else
 typedef uint16_t element;
 

@@ -13,8 +13,6 @@ static fenv_t enter_default_environment(void) {
   return callers;
 }
 
-static void leave_default_environment(const fenv_t *callers) {
-  fesetenv(callers);
-}
+static void leave_default_environment(const fenv_t *callers) { fesetenv(callers); }
 
 #endif

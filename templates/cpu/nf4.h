@@ -5,13 +5,9 @@
 #include "cpu/elements.h"
 #include "cpu/pool.h"
 
-TILEMLP_INLINE float exact_product(float a, float b) {
-  return a * b;
-}
+TILEMLP_INLINE float exact_product(float a, float b) { return a * b; }
 
-TILEMLP_INLINE float exact_sum(float a, float b) {
-  return a + b;
-}
+TILEMLP_INLINE float exact_sum(float a, float b) { return a + b; }
 
 #include "adapters/nf4.h"
 

@@ -47,9 +47,7 @@ TILEMLP_INLINE float tm_max(float a, float b) {
   return is_nan(a) ? a : larger;
 }
 
-TILEMLP_INLINE float tm_recip(float x) {
-  return 1.0F / x;
-}
+TILEMLP_INLINE float tm_recip(float x) { return 1.0F / x; }
 
 /* e^x = 2^n e^r, with |r| <= ln(2) / 2. */
 TILEMLP_INLINE float tm_exp(float x) {

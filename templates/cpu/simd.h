@@ -11,9 +11,7 @@
 /* Loops pass over a row in strips of this many fp32 values, which stay in L1. */
 enum { STRIP = 256 };
 
-TILEMLP_INLINE int64_t least(int64_t a, int64_t b) {
-  return a < b ? a : b;
-}
+TILEMLP_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 #define SIMD_VERSION(name, loop)                                                                   \
   static void name(const void *job, int64_t begin, int64_t end) {                                  \

@@ -40,9 +40,7 @@ typedef struct limits {
 /* The scale that brings `largest` to the last code, and what multiplies a value to give its code.
  * A scale too small to invert gives codes of zero. A NaN or infinite one stays in the scale, from
  * where it reaches every sum. */
-TILEMLP_INLINE float scale_for(float largest) {
-  return quotient(largest, TILEMLP_E4M3_MAX);
-}
+TILEMLP_INLINE float scale_for(float largest) { return quotient(largest, TILEMLP_E4M3_MAX); }
 
 TILEMLP_INLINE float cast_for(float scale) {
   return scale < FLT_MIN ? 0.0F : quotient(1.0F, scale);
@@ -110,9 +108,7 @@ TILEMLP_INLINE void adapt_norm(const tilemlp_adapted_norms *job, const float *sq
 
 #endif
 /* Where a unit's gate or up entry is in the vectors that follow a projection's columns. */
-TILEMLP_INLINE int projection_of(int side) {
-  return LAYER_PROJECTIONS == 2 ? side : 0;
-}
+TILEMLP_INLINE int projection_of(int side) { return LAYER_PROJECTIONS == 2 ? side : 0; }
 
 TILEMLP_INLINE int64_t column_of(int64_t unit, int side) {
   return LAYER_PAIRED ? (2 * unit) + side : unit;

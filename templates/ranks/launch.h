@@ -113,9 +113,7 @@ static inline tilemlp_communicator connect_ranks(MPI_Comm members) {
   return communicator;
 }
 
-static inline void disconnect_ranks(tilemlp_communicator communicator) {
-  (void)communicator;
-}
+static inline void disconnect_ranks(tilemlp_communicator communicator) { (void)communicator; }
 #endif
 
 #endif

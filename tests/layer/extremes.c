@@ -16,9 +16,7 @@ enum { TOKENS = 150, TOKEN = 141, UNIT = 133, FEATURE = 71 };
 enum { INPUT_X = DOWN + 1, INPUT_DY, INPUTS };
 static const char *const input_names[INPUTS] = {"gate", "up", "down", "x", "dy"};
 
-static problem fresh_problem(void) {
-  return problem_draw(fp8_layer(), TOKENS, 0, 31);
-}
+static problem fresh_problem(void) { return problem_draw(fp8_layer(), TOKENS, 0, 31); }
 
 /* In the last, ragged tile. */
 static place one_element(const problem *p, int input) {

@@ -80,9 +80,7 @@ static void run_past_2_to_31(int64_t row_elements, tilemlp_tile_policy tile, int
   const windows w = {
       tokens, layer->hidden * size, {0, crossing - WINDOW_ROWS / 2, tokens - WINDOW_ROWS}};
   problem p = solved_problem(SMALL_ROWS, 13);
-  FOR_EACH_PATH(path) {
-    run_huge(&p, &w, tile, path);
-  }
+  FOR_EACH_PATH(path) { run_huge(&p, &w, tile, path); }
   problem_free(&p);
 }
 

@@ -193,9 +193,7 @@ static void too_little_workspace_or_saved(void **state) {
 }
 
 /* The last aligned address inside the buffer. */
-static char *near_end(const buffer *b) {
-  return b->data + (b->bytes - 1) / 16 * 16;
-}
+static char *near_end(const buffer *b) { return b->data + (b->bytes - 1) / 16 * 16; }
 
 static void overlapping_buffers(void **state) {
   (void)state;

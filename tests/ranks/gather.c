@@ -22,13 +22,9 @@ static model *gathered_chain(layer_id which, int count, tilemlp_gather format) {
   return m;
 }
 
-static int64_t count_of(const tensor *one) {
-  return one->shape.rows * one->shape.cols;
-}
+static int64_t count_of(const tensor *one) { return one->shape.rows * one->shape.cols; }
 
-static int64_t divide_up(int64_t a, int64_t b) {
-  return (a + b - 1) / b;
-}
+static int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 static tilemlp_batch *agree(const model *m, int64_t keep, bool evaluation) {
   tilemlp_batch_options options = in_tiles(TILEMLP_TILE_AUTO, 0);

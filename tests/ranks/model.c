@@ -9,9 +9,7 @@
 
 /* ---- Building ---- */
 
-static int64_t count_of(const tensor *one) {
-  return one->shape.rows * one->shape.cols;
-}
+static int64_t count_of(const tensor *one) { return one->shape.rows * one->shape.cols; }
 
 static tensor *add_tensor(model *m, tilemlp_shape shape, tilemlp_dtype dtype, double mean,
                           double deviation) {
@@ -81,9 +79,7 @@ static void keep_first(tilemlp_status *first, tilemlp_status next) {
   if (first->code == TILEMLP_OK) *first = next;
 }
 
-static const void *given_values(const tensor *one) {
-  return one->lent ? one->lent : one->values;
-}
+static const void *given_values(const tensor *one) { return one->lent ? one->lent : one->values; }
 
 static tilemlp_status register_table(model *m, tensor *table, bool transposed) {
   tilemlp_parameter_options options = TILEMLP_INIT(tilemlp_parameter_options);

@@ -34,9 +34,7 @@ void *pass_buffer(pass *run, int64_t bytes) {
   return buffer;
 }
 
-static int64_t row_elements(const pass *run) {
-  return run->tokens * run->m->hidden;
-}
+static int64_t row_elements(const pass *run) { return run->tokens * run->m->hidden; }
 
 static void *new_rows(pass *run) {
   return pass_buffer(run, row_elements(run) * element_bytes(run->m->dtype));

@@ -6,9 +6,7 @@
 
 #include <string.h>
 
-static bool is_sampled(int which) {
-  return !everyone.slow || which == FSDP || which == TENSOR;
-}
+static bool is_sampled(int which) { return !everyone.slow || which == FSDP || which == TENSOR; }
 
 static void train_narrow(backend which, bool narrow_sums) {
   set_scene("%s, sums in %s", backend_name(which), narrow_sums ? "bf16" : "fp32");

@@ -5,9 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-bool is_culprit(void) {
-  return everyone.rank == everyone.ranks - 1;
-}
+bool is_culprit(void) { return everyone.rank == everyone.ranks - 1; }
 
 void expect_status(tilemlp_status status, tilemlp_code code, const char *words) {
   if (status.code == code && strstr(status.message, words)) return;

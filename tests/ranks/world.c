@@ -132,21 +132,13 @@ static int64_t reduce_all(int64_t value, MPI_Op operation) {
   return value;
 }
 
-int64_t least_of_all(int64_t value) {
-  return reduce_all(value, MPI_MIN);
-}
+int64_t least_of_all(int64_t value) { return reduce_all(value, MPI_MIN); }
 
-int64_t most_of_all(int64_t value) {
-  return reduce_all(value, MPI_MAX);
-}
+int64_t most_of_all(int64_t value) { return reduce_all(value, MPI_MAX); }
 
-int64_t sum_of_all(int64_t value) {
-  return reduce_all(value, MPI_SUM);
-}
+int64_t sum_of_all(int64_t value) { return reduce_all(value, MPI_SUM); }
 
-void meet_everyone(void) {
-  MPI_Barrier(MPI_COMM_WORLD);
-}
+void meet_everyone(void) { MPI_Barrier(MPI_COMM_WORLD); }
 
 void require_ok(const char *call, tilemlp_status status) {
   if (status.code == TILEMLP_OK) return;

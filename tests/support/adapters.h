@@ -7,13 +7,9 @@
 /* Gives a problem its factors' shapes, and its scales, dropout rates and seed. */
 void declare_adapters(problem *p, uint64_t seed);
 
-static inline int a_slot(int weight) {
-  return TILEMLP_GATE_A + 2 * weight;
-}
+static inline int a_slot(int weight) { return TILEMLP_GATE_A + 2 * weight; }
 
-static inline int b_slot(int weight) {
-  return TILEMLP_GATE_B + 2 * weight;
-}
+static inline int b_slot(int weight) { return TILEMLP_GATE_B + 2 * weight; }
 
 /* The mask, as docs/adapters.md states it. */
 bool is_dropped(const tilemlp_adapter_args *adapter, int weight, int64_t row, int64_t col);

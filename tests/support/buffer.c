@@ -8,9 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static int64_t guard_bytes(void) {
-  return under_sanitizer() ? 0 : 4096;
-}
+static int64_t guard_bytes(void) { return under_sanitizer() ? 0 : 4096; }
 
 buffer buffer_new(int64_t bytes, int64_t offset) {
   const int64_t before = guard_bytes() + offset, total = before + bytes + guard_bytes();

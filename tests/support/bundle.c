@@ -44,13 +44,9 @@ static const char *hooked_widen(const tilemlp_queue *queue, const tilemlp_nf4_wi
 }
 #endif
 
-const char *bundle_name(void) {
-  return STRING(BUNDLE);
-}
+const char *bundle_name(void) { return STRING(BUNDLE); }
 
-tilemlp_config bundle_config(int64_t intermediate) {
-  return SYMBOL(BUNDLE, _config)(intermediate);
-}
+tilemlp_config bundle_config(int64_t intermediate) { return SYMBOL(BUNDLE, _config)(intermediate); }
 
 tilemlp_status bundle_create(const tilemlp_config *config, tilemlp_context **context) {
   HOOKED_KERNELS = REAL_KERNELS;

@@ -16,9 +16,7 @@ double usual_limit(tilemlp_dtype dtype) {
   return dtype == TILEMLP_FP32 ? 1e-5 : 2 * unit_roundoff(dtype);
 }
 
-double model_limit(void) {
-  return device_is_gpu() ? 0.035 : 0.01;
-}
+double model_limit(void) { return device_is_gpu() ? 0.035 : 0.01; }
 
 double root_mean_square(const double *values, int64_t count) {
   double sum = 0;

@@ -7,9 +7,7 @@
 #include <stdlib.h>
 
 /* Sanitizers also catch stray reads, but only if each buffer is exactly one allocation. */
-static inline bool under_sanitizer(void) {
-  return getenv("TEST_SANITIZED") != NULL;
-}
+static inline bool under_sanitizer(void) { return getenv("TEST_SANITIZED") != NULL; }
 
 bool device_is_gpu(void);
 bool device_is_hopper(void);

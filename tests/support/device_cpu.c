@@ -8,13 +8,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-bool device_is_gpu(void) {
-  return false;
-}
+bool device_is_gpu(void) { return false; }
 
-bool device_is_hopper(void) {
-  return false;
-}
+bool device_is_hopper(void) { return false; }
 
 /* The number after `key` at the start of a line, or `otherwise`. */
 static int64_t read_number(const char *path, const char *key, int64_t otherwise) {
@@ -34,9 +30,7 @@ int64_t device_free_bytes(void) {
   return container < machine ? container : machine;
 }
 
-void *device_stream(void) {
-  return NULL;
-}
+void *device_stream(void) { return NULL; }
 
 void *device_allocate(int64_t bytes) {
   void *data = NULL;
@@ -44,34 +38,20 @@ void *device_allocate(int64_t bytes) {
   return data;
 }
 
-void *device_allocate_zeros(int64_t bytes) {
-  return allocate(bytes, 1);
-}
+void *device_allocate_zeros(int64_t bytes) { return allocate(bytes, 1); }
 
-void device_free(void *data) {
-  free(data);
-}
+void device_free(void *data) { free(data); }
 
-void device_fill(void *data, int byte, int64_t bytes) {
-  memset(data, byte, (size_t)bytes);
-}
+void device_fill(void *data, int byte, int64_t bytes) { memset(data, byte, (size_t)bytes); }
 
-void device_upload(void *to, const void *from, int64_t bytes) {
-  memcpy(to, from, (size_t)bytes);
-}
+void device_upload(void *to, const void *from, int64_t bytes) { memcpy(to, from, (size_t)bytes); }
 
-void device_download(void *to, const void *from, int64_t bytes) {
-  memcpy(to, from, (size_t)bytes);
-}
+void device_download(void *to, const void *from, int64_t bytes) { memcpy(to, from, (size_t)bytes); }
 
 /* The CPU has no graphs, and the tests that need them are skipped. */
-void device_begin_capture(void) {
-  abort();
-}
+void device_begin_capture(void) { abort(); }
 
-void *device_end_capture(void) {
-  abort();
-}
+void *device_end_capture(void) { abort(); }
 
 void device_replay(void *graph) {
   (void)graph;

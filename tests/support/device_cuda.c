@@ -9,9 +9,7 @@ static void require(cudaError_t error) {
   if (error != cudaSuccess) give_up("CUDA: %s", cudaGetErrorString(error));
 }
 
-bool device_is_gpu(void) {
-  return true;
-}
+bool device_is_gpu(void) { return true; }
 
 bool device_is_hopper(void) {
   int major = 0;
@@ -99,10 +97,6 @@ void *device_end_capture(void) {
   return executable;
 }
 
-void device_replay(void *graph) {
-  require(cudaGraphLaunch(graph, device_stream()));
-}
+void device_replay(void *graph) { require(cudaGraphLaunch(graph, device_stream())); }
 
-void device_free_graph(void *graph) {
-  require(cudaGraphExecDestroy(graph));
-}
+void device_free_graph(void *graph) { require(cudaGraphExecDestroy(graph)); }

@@ -28,18 +28,14 @@ static double e4m3(double value) {
   return fabs(value) > last_code ? copysign(last_code, value) : round_to(value, 4, 0x1p-9);
 }
 
-static double inverse(double scale) {
-  return scale < FLT_MIN ? 0 : 1 / scale;
-}
+static double inverse(double scale) { return scale < FLT_MIN ? 0 : 1 / scale; }
 
 /* A 16-bit value often scales to halfway between two codes, so this follows a target's fp32. */
 static double code_of(double value, double scale) {
   return e4m3((float)value * (float)inverse(scale));
 }
 
-static double scale_of(double largest) {
-  return (float)((float)largest / last_code);
-}
+static double scale_of(double largest) { return (float)((float)largest / last_code); }
 
 /* ---- Factors ---------------------------------------------------------------------------- */
 
@@ -130,9 +126,7 @@ typedef struct triple {
   double of[3];
 } triple;
 
-static bool has_one_projection(const variant *layer) {
-  return layer->ungated || layer->tie_gate;
-}
+static bool has_one_projection(const variant *layer) { return layer->ungated || layer->tie_gate; }
 
 /* A lone projection is called up. */
 static triple activate(const variant *layer, double gate, double up, double value_grad) {

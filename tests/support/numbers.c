@@ -5,9 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-int64_t element_bytes(tilemlp_dtype dtype) {
-  return dtype == TILEMLP_FP32 ? 4 : 2;
-}
+int64_t element_bytes(tilemlp_dtype dtype) { return dtype == TILEMLP_FP32 ? 4 : 2; }
 
 double unit_roundoff(tilemlp_dtype dtype) {
   if (dtype == TILEMLP_FP32) return 0x1p-24;

@@ -28,9 +28,7 @@ static place input_side(const problem *p, projection which, int64_t unit) {
   return (place){own_gate ? TILEMLP_GATE : TILEMLP_UP, unit};
 }
 
-static int bias_slot(int weight_slot) {
-  return weight_slot - TILEMLP_GATE + TILEMLP_GATE_BIAS;
-}
+static int bias_slot(int weight_slot) { return weight_slot - TILEMLP_GATE + TILEMLP_GATE_BIAS; }
 
 static place element(const problem *p, int slot, int64_t out, int64_t in) {
   const int64_t cols = p->shapes[slot].cols;

@@ -64,17 +64,13 @@ matrix read_tokens(const problem *p, int slot);
 /* As [unit, feature], whatever its storage. */
 matrix read_weight(const problem *p, projection which);
 
-static inline bool has_slot(const problem *p, int slot) {
-  return p->shapes[slot].cols > 0;
-}
+static inline bool has_slot(const problem *p, int slot) { return p->shapes[slot].cols > 0; }
 
 static inline int64_t slot_count(const problem *p, int slot) {
   return p->shapes[slot].rows * p->shapes[slot].cols;
 }
 
-static inline bool is_factor(int slot) {
-  return slot >= TILEMLP_GATE_A && slot < PARAM_SLOTS;
-}
+static inline bool is_factor(int slot) { return slot >= TILEMLP_GATE_A && slot < PARAM_SLOTS; }
 
 static inline bool is_packed(const problem *p, int slot) {
   return p->layer->nf4 && slot <= TILEMLP_DOWN;

@@ -29,13 +29,9 @@ const variant *fp8_layer(void) {
   return tested_layer();
 }
 
-bool is_small_layer(void) {
-  return tested_layer()->hidden * tested_layer()->intermediate < 100000;
-}
+bool is_small_layer(void) { return tested_layer()->hidden * tested_layer()->intermediate < 100000; }
 
-int64_t unit_grain(void) {
-  return tested_layer()->fp8 ? 16 : 8;
-}
+int64_t unit_grain(void) { return tested_layer()->fp8 ? 16 : 8; }
 
 int64_t half_the_units(void) {
   return tested_layer()->intermediate / 2 / unit_grain() * unit_grain();

@@ -8,9 +8,7 @@
 static const double pi = 3.14159265358979323846;
 static const double clamp_limit = 3;
 
-static double sigmoid(double x) {
-  return 1 / (1 + exp(-x));
-}
+static double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
 static activation_result times_up(double value, double slope, double up) {
   return (activation_result){value * up, slope * up, value};
@@ -21,13 +19,9 @@ static activation_result swish(double beta, double gate, double up) {
   return times_up(gate * s, s + beta * gate * s * (1 - s), up);
 }
 
-static activation_result silu(double gate, double up) {
-  return swish(1, gate, up);
-}
+static activation_result silu(double gate, double up) { return swish(1, gate, up); }
 
-static activation_result quick_gelu(double gate, double up) {
-  return swish(1.702, gate, up);
-}
+static activation_result quick_gelu(double gate, double up) { return swish(1.702, gate, up); }
 
 static activation_result gelu(double gate, double up) {
   const double below = erfc(-gate / sqrt(2)) / 2;
@@ -67,9 +61,7 @@ static activation_result smooth(double gate, double up) {
   };
 }
 
-bool is_clamped(const variant *layer) {
-  return layer->activation == clamped;
-}
+bool is_clamped(const variant *layer) { return layer->activation == clamped; }
 
 bool near_kink(const variant *layer, double gate, double up) {
   /* Rounding keeps a sign, so at zero only the error of the fp32 sum matters. */

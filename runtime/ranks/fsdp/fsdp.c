@@ -100,9 +100,7 @@ void tilemlp_fsdp_share(tilemlp_fsdp *fsdp, int32_t parameter,
   if (shard->codec) shard->codec->share(&shard->format, format);
 }
 
-int64_t tilemlp_fsdp_bytes(const tilemlp_fsdp *fsdp) {
-  return fsdp->weights.pool.bytes;
-}
+int64_t tilemlp_fsdp_bytes(const tilemlp_fsdp *fsdp) { return fsdp->weights.pool.bytes; }
 
 uint64_t tilemlp_fsdp_backward_formats(const tilemlp_fsdp *fsdp, int64_t keep) {
   uint64_t hash = 0;
@@ -231,9 +229,7 @@ static bool same_request(const request *a, const request *b) {
          a->backward_follows == b->backward_follows && a->keep == b->keep;
 }
 
-void tilemlp_fsdp_begin_batch(tilemlp_fsdp *fsdp) {
-  fsdp->route.position = 0;
-}
+void tilemlp_fsdp_begin_batch(tilemlp_fsdp *fsdp) { fsdp->route.position = 0; }
 
 void *tilemlp_fsdp_begin_use(tilemlp_fsdp *fsdp, tilemlp_trail *trail, int32_t parameter,
                              tilemlp_pass pass, int64_t keep) {

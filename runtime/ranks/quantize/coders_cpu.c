@@ -2,9 +2,7 @@
 #include "cpu/environment.h"
 #include "ranks/quantize/codes.h"
 
-const char *tilemlp_load_coders(void) {
-  return NULL;
-}
+const char *tilemlp_load_coders(void) { return NULL; }
 
 const char *tilemlp_measure_shard(const tilemlp_coding *job, void *stream) {
   (void)stream;

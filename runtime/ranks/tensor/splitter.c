@@ -48,9 +48,7 @@ static tilemlp_slice slice_param(const tilemlp_communicator *axis, const tilemlp
                          true};
 }
 
-static int64_t held_bytes(const tilemlp_exchange *exchange) {
-  return exchange->bytes;
-}
+static int64_t held_bytes(const tilemlp_exchange *exchange) { return exchange->bytes; }
 
 const tilemlp_splitter tilemlp_tensor_splitter = {.count_units = count_units,
                                                   .slice = slice_param,

@@ -18,17 +18,13 @@ inline const char *why_failed(cudaError_t error) {
   return cudaGetErrorString(error);
 }
 
-inline cudaStream_t as_stream(void *stream) {
-  return static_cast<cudaStream_t>(stream);
-}
+inline cudaStream_t as_stream(void *stream) { return static_cast<cudaStream_t>(stream); }
 
 __device__ inline int64_t thread_index() {
   return (static_cast<int64_t>(blockIdx.x) * kThreads) + threadIdx.x;
 }
 
-__device__ inline int64_t thread_count() {
-  return static_cast<int64_t>(gridDim.x) * kThreads;
-}
+__device__ inline int64_t thread_count() { return static_cast<int64_t>(gridDim.x) * kThreads; }
 
 template <class Job> const char *launch(void (*kernel)(Job), Job job, int64_t items, void *stream) {
   const int64_t blocks = std::min((items / kThreads) + 1, kMaxBlocks);

@@ -6,9 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const char *open_device(void) {
-  return NULL;
-}
+static const char *open_device(void) { return NULL; }
 
 static void *allocate_pinned(int64_t bytes) {
   return aligned_alloc(256, ((size_t)bytes + 255) / 256 * 256);
@@ -29,9 +27,7 @@ static const char *create_stream(void **stream) {
   return NULL;
 }
 
-static void destroy(void *handle) {
-  (void)handle;
-}
+static void destroy(void *handle) { (void)handle; }
 
 static const char *query(void *stream, bool *idle) {
   (void)stream;

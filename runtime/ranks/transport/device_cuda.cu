@@ -92,18 +92,14 @@ void *allocate(void * /*unused*/, int64_t bytes) {
   return why_failed(cudaMalloc(&memory, bytes)) ? nullptr : memory;
 }
 
-void free_memory(void * /*unused*/, void *memory) {
-  (void)why_failed(cudaFree(memory));
-}
+void free_memory(void * /*unused*/, void *memory) { (void)why_failed(cudaFree(memory)); }
 
 void *allocate_pinned(int64_t bytes) {
   void *memory = nullptr;
   return why_failed(cudaMallocHost(&memory, bytes)) ? nullptr : memory;
 }
 
-void free_pinned(void *memory) {
-  (void)why_failed(cudaFreeHost(memory));
-}
+void free_pinned(void *memory) { (void)why_failed(cudaFreeHost(memory)); }
 
 /* Collectives go first when a multiprocessor comes free, since other ranks are waiting. */
 const char *create_stream(void **stream) {

@@ -23,9 +23,7 @@ TILEMLP_IEEE(tilemlp_add, "add.rn.f32")
 TILEMLP_IEEE(tilemlp_multiply, "mul.rn.f32")
 TILEMLP_IEEE(tilemlp_divide, "div.rn.f32")
 #else
-TILEMLP_INLINE float tilemlp_multiply(float a, float b) {
-  return a * b;
-}
+TILEMLP_INLINE float tilemlp_multiply(float a, float b) { return a * b; }
 
 TILEMLP_INLINE float tilemlp_divide(float a, float b) {
   const volatile float divisor = b;

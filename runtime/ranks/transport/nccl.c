@@ -41,9 +41,7 @@ static tilemlp_status run(void *comm, const tilemlp_collective *job) {
   return from_nccl(comm, result);
 }
 
-static tilemlp_status poll_failure(void *comm) {
-  return from_nccl(comm, current_state(comm));
-}
+static tilemlp_status poll_failure(void *comm) { return from_nccl(comm, current_state(comm)); }
 
 tilemlp_status tilemlp_nccl_communicator(ncclComm_t comm, tilemlp_communicator *communicator) {
   if (!comm) return tilemlp_error(TILEMLP_BAD_ARGUMENT, "comm is null");

@@ -22,13 +22,9 @@ TILEMLP_INLINE float smaller_number(float a, float b) {
   return is_nan(b) ? a : smaller;
 }
 
-TILEMLP_INLINE float quotient(float a, float b) {
-  return a / b;
-}
+TILEMLP_INLINE float quotient(float a, float b) { return a / b; }
 
-TILEMLP_INLINE float root(float x) {
-  return sqrtf(x);
-}
+TILEMLP_INLINE float root(float x) { return sqrtf(x); }
 
 #define fmaxf larger_number
 #define fminf smaller_number

@@ -9,9 +9,7 @@
 
 enum { ALIGNMENT = TILEMLP_FP8_ALIGNMENT, SLAB = TILEMLP_FP8_SLAB, SQUARE = ALIGNMENT * ALIGNMENT };
 
-TILEMLP_INLINE int64_t spans_in(int64_t size) {
-  return (size + ALIGNMENT - 1) / ALIGNMENT;
-}
+TILEMLP_INLINE int64_t spans_in(int64_t size) { return (size + ALIGNMENT - 1) / ALIGNMENT; }
 
 /* A span of one stored row, from `col`, which is aligned. */
 TILEMLP_INLINE uint8_t *codes_at(const tilemlp_matrix *copy, int64_t row, int64_t col) {

@@ -3,13 +3,9 @@
 
 #include "cuda/common/pointwise.cuh"
 
-static DEVICE float exact_product(float a, float b) {
-  return __fmul_rn(a, b);
-}
+static DEVICE float exact_product(float a, float b) { return __fmul_rn(a, b); }
 
-static DEVICE float exact_sum(float a, float b) {
-  return __fadd_rn(a, b);
-}
+static DEVICE float exact_sum(float a, float b) { return __fadd_rn(a, b); }
 
 #include "adapters/nf4.h"
 

@@ -31,9 +31,7 @@ template <class To, class From> DEVICE To bit_cast(From from) {
   return to;
 }
 
-template <class T> __host__ DEVICE constexpr T ceil_div(T a, T b) {
-  return (a + b - 1) / b;
-}
+template <class T> __host__ DEVICE constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
 
 template <class T = Element>
 __host__ DEVICE T *at(const tilemlp_matrix &m, int64_t row, int64_t col) {
@@ -77,12 +75,8 @@ struct alignas(16) Chunk {
 };
 
 /* These two need 16-byte alignment, which the workspace and the fused path always have. */
-DEVICE Chunk load_chunk(const Element *from) {
-  return *reinterpret_cast<const Chunk *>(from);
-}
-DEVICE void store_chunk(Element *to, const Chunk &chunk) {
-  *reinterpret_cast<Chunk *>(to) = chunk;
-}
+DEVICE Chunk load_chunk(const Element *from) { return *reinterpret_cast<const Chunk *>(from); }
+DEVICE void store_chunk(Element *to, const Chunk &chunk) { *reinterpret_cast<Chunk *>(to) = chunk; }
 
 /* Elements past `count` are not read, and come back as zeros. */
 DEVICE Chunk load_unaligned(const Element *from, int64_t count = kChunk) {

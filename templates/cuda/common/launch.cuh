@@ -46,9 +46,7 @@ struct State {
 #endif
 };
 
-inline const char *why_failed(const char *failure) {
-  return failure;
-}
+inline const char *why_failed(const char *failure) { return failure; }
 
 inline const char *why_failed(cudaError_t error) {
   return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
@@ -60,9 +58,7 @@ inline const char *why_failed(cublasStatus_t status) {
 }
 #endif
 
-inline State &state_of(const tilemlp_queue *queue) {
-  return *static_cast<State *>(queue->state);
-}
+inline State &state_of(const tilemlp_queue *queue) { return *static_cast<State *>(queue->state); }
 
 /* How many of the `wanted` blocks may be launched at once. Blocks spread over the card,
  * so only a grid this small leaves the caller's multiprocessors free. */

@@ -10,13 +10,9 @@ extern "C" __device__ float __nv_logf(float x);
 /* NOLINTEND(bugprone-reserved-identifier,cert-dcl*,readability-*-declaration*) */
 
 #if LAYER_FP32
-TILEMLP_INLINE float tm_exp(float x) {
-  return __nv_expf(x);
-}
+TILEMLP_INLINE float tm_exp(float x) { return __nv_expf(x); }
 
-TILEMLP_INLINE float tm_recip(float x) {
-  return __frcp_rn(x);
-}
+TILEMLP_INLINE float tm_recip(float x) { return __frcp_rn(x); }
 #else
 /* The hardware's exp and reciprocal, whose few units of error vanish in the rounding to 16 bits. */
 TILEMLP_INLINE float tm_exp(float x) {
@@ -45,9 +41,7 @@ TILEMLP_INLINE float tm_max(float a, float b) {
   return most;
 }
 
-TILEMLP_INLINE float tm_sigmoid(float x) {
-  return tm_recip(1.0F + tm_exp(-x));
-}
+TILEMLP_INLINE float tm_sigmoid(float x) { return tm_recip(1.0F + tm_exp(-x)); }
 
 /* Not tanhf, which a trainer's --use_fast_math would cut to 11 bits. */
 TILEMLP_INLINE float tm_tanh(float x) {
@@ -55,13 +49,7 @@ TILEMLP_INLINE float tm_tanh(float x) {
   return grown * tm_recip(grown + 2.0F);
 }
 
-TILEMLP_INLINE float tm_softplus(float x) {
-  return tm_max(x, 0.0F) + log1pf(tm_exp(-fabsf(x)));
-}
+TILEMLP_INLINE float tm_softplus(float x) { return tm_max(x, 0.0F) + log1pf(tm_exp(-fabsf(x))); }
 
-TILEMLP_INLINE float tm_log(float x) {
-  return __nv_logf(x);
-}
-TILEMLP_INLINE float tm_erf(float x) {
-  return erff(x);
-}
+TILEMLP_INLINE float tm_log(float x) { return __nv_logf(x); }
+TILEMLP_INLINE float tm_erf(float x) { return erff(x); }

@@ -110,9 +110,7 @@ template <int kCount> DEVICE uint4 round_patch(const float (&sums)[kCount], int 
 /* A fragment has two columns from each of four groups. Writing and reading it back swaps them
  * among the four threads of a row, so that each has one whole group. The XOR avoids bank conflicts.
  */
-DEVICE uint32_t swap_offset(int group, int row) {
-  return ((group * 8) + (row ^ (2 * group))) * 16;
-}
+DEVICE uint32_t swap_offset(int group, int row) { return ((group * 8) + (row ^ (2 * group))) * 16; }
 
 DEVICE void write_fragment(uint32_t scratch, uint4 fragment) {
   const int lane = ptx::lane();

@@ -156,9 +156,7 @@ struct Producer {
 /* ---- Consumer ---- */
 
 /* Tells the compiler that the whole warp has this value, so that it may use a uniform register. */
-DEVICE int uniform(uint32_t value) {
-  return static_cast<int>(__shfl_sync(~0U, value, 0));
-}
+DEVICE int uniform(uint32_t value) { return static_cast<int>(__shfl_sync(~0U, value, 0)); }
 
 /* wgmma's name for one part of a step of some boxes. Groups of eight box rows are always 1024 bytes
  * apart. */

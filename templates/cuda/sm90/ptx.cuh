@@ -58,12 +58,8 @@ DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
 
-DEVICE void wait_for_previous_grid() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-}
-DEVICE void admit_next_grid() {
-  asm volatile("griddepcontrol.launch_dependents;");
-}
+DEVICE void wait_for_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void admit_next_grid() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 template <int kCount> DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
@@ -146,17 +142,13 @@ DEVICE void copy_16_bytes_async(uint32_t to, const void *from) {
                : "memory");
 }
 
-DEVICE void commit_copies() {
-  asm volatile("cp.async.commit_group;" ::: "memory");
-}
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPending> DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-DEVICE void prefetch(const void *from) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
-}
+DEVICE void prefetch(const void *from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
 #if LAYER_BIAS || LAYER_FP8
 DEVICE uint32_t load_shared_word(uint32_t from) {

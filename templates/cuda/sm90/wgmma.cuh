@@ -10,21 +10,15 @@
 namespace {
 namespace ptx {
 
-DEVICE void wgmma_fence() {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-}
-DEVICE void wgmma_commit() {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int kPending> DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
 /* Keeps the compiler from reading an accumulator before the wait that precedes this. */
-DEVICE void pin(float &value) {
-  asm volatile("" : "+f"(value)::"memory");
-}
+DEVICE void pin(float &value) { asm volatile("" : "+f"(value)::"memory"); }
 
 /* __byte_perm on accumulators. Casting them to integers instead makes the compiler copy them
  * between register types while a wgmma is in flight, which serialises the loop. */

@@ -168,9 +168,7 @@ tilemlp_status __wrap_tilemlp_layer_continue(const tilemlp_plan *plan, const til
 
 /* The tests' own transfers are on the model's stream. */
 
-void __wrap_device_fill(void *data, int byte, int64_t bytes) {
-  fill(data, byte, bytes, NULL);
-}
+void __wrap_device_fill(void *data, int byte, int64_t bytes) { fill(data, byte, bytes, NULL); }
 
 void __wrap_device_download(void *to, const void *from, int64_t bytes) {
   if (is_late(NULL)) catch_up(queued);

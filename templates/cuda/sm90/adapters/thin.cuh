@@ -14,9 +14,7 @@ namespace {
 /* The parts start after the fused kernels' counters. A wave of rectangles needs about this much. */
 constexpr int64_t kPartsOffset = 256, kPartsBytesWanted = int64_t{kRankSlice} * (5 << 18);
 
-inline int64_t whole_chunks(int64_t floats) {
-  return ceil_div<int64_t>(floats, kChunk) * kChunk;
-}
+inline int64_t whole_chunks(int64_t floats) { return ceil_div<int64_t>(floats, kChunk) * kChunk; }
 
 /* The products of one sweep. Either may be null. */
 struct ThinPair {

@@ -9,13 +9,9 @@ TILEMLP_INLINE float entry_at(const void *elements, int64_t index) {
 }
 
 /* Not `/` and sqrtf, which --use_fast_math would make approximate. */
-TILEMLP_INLINE float quotient(float a, float b) {
-  return __fdiv_rn(a, b);
-}
+TILEMLP_INLINE float quotient(float a, float b) { return __fdiv_rn(a, b); }
 
-TILEMLP_INLINE float root(float x) {
-  return __fsqrt_rn(x);
-}
+TILEMLP_INLINE float root(float x) { return __fsqrt_rn(x); }
 
 #include "fp8/recipe.h"
 
