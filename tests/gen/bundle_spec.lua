@@ -55,6 +55,16 @@ no
     assert.equal("/* Root. */\n" .. kept, text)
   end)
 
+  it("drops the tm_ functions that nothing calls, but no comment that another may need", function()
+    local function define(name, value)
+      return ("TILEMLP_INLINE float tm_%s(float x) {\n  return %s;\n}\n"):format(name, value)
+    end
+    local pair = "/* Both. */\n" .. define("min", "x") .. define("max", "x")
+    local chain = "/* Log. */\n" .. define("log", "x") .. define("log2", "tm_log(x)")
+    assert.equal("/* Root. */\n" .. pair .. "tm_max(1);\n", joined(pair .. chain .. "tm_max(1);\n"))
+    assert.equal("/* Root. */\n" .. chain .. "tm_log2;\n", joined(pair .. chain .. "tm_log2;\n"))
+  end)
+
   it("names the line of a conditional that it cannot follow", function()
     for source, problem in pairs({
       ["#if LAYER_BAIS\n#endif\n"] = 'root.c:2: the spec gives no integer for "LAYER_BAIS"',

@@ -1,7 +1,8 @@
 -- Joins a source file and the private files that it includes into one, in reading order.
 --
--- Each `#if` on a LAYER_ macro is decided here, and a LAYER_ macro that is then unused is dropped.
--- All other conditionals are left to the compiler. Includes that stay are gathered at the top.
+-- Each `#if` on a LAYER_ macro is decided here, and all other conditionals are left to the
+-- compiler. LAYER_ macros and tm_ functions that are then unused are dropped. Includes that stay
+-- are gathered at the top.
 local evaluate = require("tilemlp.emit.condition")
 
 local COLUMNS = 100
@@ -177,6 +178,28 @@ local function without_unused_macros(joined)
   )
 end
 
+--- Drops the tm_ functions that nothing calls, last first, since they call each other. A comment
+--- may also speak of the function after its own, so it and its own stay while that one is called.
+---@param joined string
+---@return string
+local function without_unused_functions(joined)
+  local list = {}
+  for from, name, to in joined:gmatch("()\nTILEMLP_INLINE float (tm_[%w_]+)%b() %b{}()") do
+    list[#list + 1] = { from = from, name = name, to = to }
+  end
+  local needs_comment = false
+  for i = #list, 1, -1 do
+    local before, after = joined:sub(1, list[i].from - 1), joined:sub(list[i].to)
+    local uncommented = before:sub(-2) == "*/" and before:match("^(.*)\n/%*")
+    local is_called = after:find("%f[%w_]" .. list[i].name .. "%f[^%w_]") ~= nil
+    if not is_called and not (uncommented and needs_comment) then
+      joined = (uncommented or before) .. after
+    end
+    needs_comment = is_called and not uncommented
+  end
+  return joined
+end
+
 ---@param path string
 ---@param source string
 ---@param find tilemlp.Finder
@@ -187,6 +210,6 @@ return function(path, source, find)
   table.sort(joiner.includes)
   local includes = "\n" .. table.concat(joiner.includes, "\n") .. "\n"
   table.insert(joiner.lines, (joiner.includes_after or 1) + 1, includes)
-  local joined = without_unused_macros(table.concat(joiner.lines, "\n"))
+  local joined = without_unused_macros(without_unused_functions(table.concat(joiner.lines, "\n")))
   return (joined:gsub("\n\n\n+", "\n\n"):gsub("\n*$", "", 1)) .. "\n"
 end
