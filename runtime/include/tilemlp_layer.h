@@ -1,5 +1,5 @@
 /* Where a bundle's program meets the runtime. Private to tilemlp, and guarded by
- * TILEMLP_RUNTIME_VERSION.
+ * TILEMLP_RUNTIME_VERSION. Kernels in C++ use its types, but only C calls into the runtime.
  *
  * The runtime cuts the tokens into tiles and the intermediate dimension, whose indices are called
  * units, into blocks. The program says what to do with each, and tells the planner in tables how
@@ -8,10 +8,6 @@
 #define TILEMLP_LAYER_H
 
 #include "tilemlp.h"
-
-#ifdef __cplusplus
-extern "C" {
-#endif
 
 enum {
   TILEMLP_MAX_BUFFERS = 48,
@@ -183,7 +179,7 @@ typedef struct tilemlp_call {
   const tilemlp_args *args;
   tilemlp_queue queue;
   uint32_t results;
-  int64_t tokens, kept_tokens, tile_tokens, units;
+  int64_t tokens, tile_tokens, units;
   tilemlp_tensor x, y, dy, dx, weights[TILEMLP_MAX_PARAMS], grads[TILEMLP_MAX_PARAMS];
   tilemlp_tensor buffers[TILEMLP_MAX_BUFFERS], saved[TILEMLP_MAX_BUFFERS];
   char *body; /* the workspace after staging */
@@ -303,7 +299,4 @@ const tilemlp_layer *tilemlp_layer_of(const tilemlp_context *context);
 tilemlp_status tilemlp_run_pass(const tilemlp_plan *plan, const tilemlp_args *given, bool backward,
                                 bool starts);
 
-#ifdef __cplusplus
-}
-#endif
 #endif

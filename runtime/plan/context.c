@@ -1,7 +1,5 @@
 /* A context: the caller's weights checked against the spec, and the target opened. */
-#include "context.h"
-
-#include "status.h"
+#include "plan.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

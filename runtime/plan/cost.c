@@ -1,23 +1,25 @@
-#include "cost.h"
-
-#include "extent.h"
-#include "layout.h"
+/* Predicts a schedule's time from the sizes and the machine: the waves of each launch, plus the
+ * bytes that it moves. It only has to rank schedules. */
+#include "plan.h"
 
 /* On a power-limited card an idle multiprocessor lets the busy ones clock higher, so a partly
  * filled wave costs less than a full one. */
 static const double IDLE_COST = 0.7;
 
+/* All the items of a launch that take equally long. */
+typedef struct product {
+  double items, seconds;
+} product;
+
 /* Products that start together. Workers take their items longest first, each as it comes free. */
 typedef struct launch {
-  struct {
-    double items, seconds; /* how many, and how long each */
-  } products[TILEMLP_MAX_PRODUCTS];
+  product products[TILEMLP_MAX_PRODUCTS];
   int count;
   double bytes, launches;
 } launch;
 
 static void add_work(launch *into, const tilemlp_machine *machine, const tilemlp_work *work,
-                     const tilemlp_lengths *lengths) {
+                     const tilemlp_lengths *lengths, bool pairs) {
   const int64_t m = length_of(work->m, lengths);
   const int64_t n = length_of(work->n, lengths);
   const int64_t k = length_of(work->k, lengths);
@@ -32,12 +34,18 @@ static void add_work(launch *into, const tilemlp_machine *machine, const tilemlp
   const double operations = 2 * (double)(machine->item_rows * cols) * (double)k;
   const double seconds =
       machine->item_seconds + (operations * (double)machine->workers / machine->flops);
-  int at = into->count++;
-  for (; at > 0 && into->products[at - 1].seconds < seconds; at--) {
-    into->products[at] = into->products[at - 1];
+  product *at = into->products;
+  product *end = at + into->count;
+  while (at < end && at->seconds > seconds) at++;
+  if (at == end || at->seconds < seconds) {
+    for (into->count++; end > at; end--) *end = end[-1];
+    *at = (product){0, seconds};
   }
-  into->products[at].items = (double)(ceil_div(m, machine->item_rows) * across);
-  into->products[at].seconds = seconds;
+  const int64_t down = ceil_div(m, machine->item_rows);
+
+  /* The fused kernels take their items in pairs, one above or beside the other. */
+  const int64_t odd = pairs && down % 2 ? across % 2 * smaller(down, across) : 0;
+  at->items += (double)((down * across) + odd);
 }
 
 /* Workers that come free at the same time. A product's last items split one such team in two. */
@@ -66,8 +74,8 @@ static double makespan(const launch *from, double workers, double *busy) {
       }
 
       /* A team may take at once the rounds that end well before the average worker does. */
-      const double ahead = (*busy - first->free_at) / each - 1;
       const double most = left / first->workers;
+      const double ahead = team_count == 1 ? most : ((*busy - first->free_at) / each) - 1;
       const double rounds = (double)larger(1, (int64_t)(ahead < most ? ahead : most));
       left -= rounds * first->workers;
       first->free_at += rounds * each;
@@ -94,7 +102,7 @@ static void add_tiles(tilemlp_cost *cost, const tilemlp_plan *plan, uint32_t res
   launch together = {0};
   for (int i = 0; i < count; i++) {
     if (!(work[i].needs & results) || shares[work[i].rows] == 0) continue;
-    add_work(&together, machine, &work[i], &lengths);
+    add_work(&together, machine, &work[i], &lengths, plan->fused);
     int next = i + 1;
     while (next < count && !(work[next].needs & results)) next++;
     if (next < count && work[next].launch == work[i].launch) continue;

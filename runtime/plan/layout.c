@@ -1,6 +1,5 @@
-#include "layout.h"
-
-#include "extent.h"
+/* What a schedule needs of memory, and where each part lies. */
+#include "plan.h"
 
 static int64_t place_buffer(const tilemlp_buffer *buffer, const tilemlp_lengths *lengths,
                             char *data, tilemlp_tensor *tensor) {
@@ -45,30 +44,9 @@ int64_t tilemlp_contributions(const tilemlp_plan *plan, const tilemlp_schedule *
   return ceil_div(plan->all_rows, schedule->rows) * (gradient->every_block ? blocks : 1);
 }
 
-/* Staging grows with the rest, so that a small budget is not spent on it. The fused path needs it
- * only for its counters, and for calls that fall back to the library. */
-static void add_staging(const tilemlp_plan *plan, tilemlp_layout *layout, int64_t other_bytes) {
-  const tilemlp_machine *machine = machine_of(plan);
-  const int64_t share = other_bytes / (plan->fused && !machine->stages_sums ? 64 : 8);
-  const int64_t bytes = larger(machine->min_staging, smaller(share, machine->max_staging));
-  layout->staging_bytes = round_up(bytes, TILEMLP_WORKSPACE_ALIGN);
-
-  /* The last term lets the caller's pointer have any alignment. */
-  layout->total_bytes = layout->staging_bytes + other_bytes + TILEMLP_WORKSPACE_ALIGN;
-}
-
 static int64_t library_forward_bytes(const tilemlp_plan *plan, int64_t rows, int64_t block) {
   const tilemlp_schedule schedule = {.rows = rows, .block = block};
-  return tilemlp_place_buffers(plan, &schedule, forward_results(false), NULL, NULL);
-}
-
-/* There is always room to fall back to the library, if only by one token at a time. */
-tilemlp_layout tilemlp_forward_layout(const tilemlp_plan *plan, const tilemlp_schedule *schedule) {
-  const uint32_t results = forward_results(plan->fused);
-  const int64_t bytes = tilemlp_place_buffers(plan, schedule, results, NULL, NULL);
-  tilemlp_layout layout = {0};
-  add_staging(plan, &layout, larger(bytes, library_forward_bytes(plan, 1, schedule->block)));
-  return layout;
+  return tilemlp_place_buffers(plan, &schedule, results_of(plan, false, false), NULL, NULL);
 }
 
 tilemlp_schedule tilemlp_fallback_schedule(const tilemlp_plan *plan) {
@@ -81,7 +59,9 @@ tilemlp_schedule tilemlp_fallback_schedule(const tilemlp_plan *plan) {
   return schedule;
 }
 
-tilemlp_layout tilemlp_backward_layout(const tilemlp_plan *plan, const tilemlp_schedule *schedule) {
+/* Places backward's open sums after `end`, and returns where they end. */
+static int64_t place_sums(const tilemlp_plan *plan, const tilemlp_schedule *schedule, int64_t end,
+                          tilemlp_open_sum *sums) {
   const tilemlp_layer *layer = plan->context->layer;
   const int64_t tokens = plan->options.tokens;
   const int64_t units = plan->context->intermediate;
@@ -90,19 +70,37 @@ tilemlp_layout tilemlp_backward_layout(const tilemlp_plan *plan, const tilemlp_s
   const tilemlp_lengths open = schedule->blocks_outer
                                    ? lengths_of(tokens, tokens, schedule->block, units)
                                    : lengths_of(schedule->rows, tokens, units, units);
-  tilemlp_layout layout = {0};
-  int64_t end = tilemlp_place_buffers(plan, schedule, plan->gradients, NULL, NULL);
   for (int i = 0; i < layer->gradients_count; i++) {
     const tilemlp_gradient *gradient = &layer->gradients[i];
     if (tilemlp_dtype_bytes(wanted_type(plan, gradient->result)) != 2) continue;
     if (tilemlp_contributions(plan, schedule, gradient) < 2) continue;
-    tilemlp_open_sum *sum = &layout.sums[i];
+    tilemlp_open_sum *sum = &sums[i];
     sum->bytes = gradient->small ? 4 : schedule->sum_bytes;
     if (sum->bytes == 1 && has_lasting_carry(plan, gradient->result)) continue;
     sum->offset = round_up(end, TILEMLP_WORKSPACE_ALIGN);
     sum->stride = length_of(gradient->cols, &open);
     end = sum->offset + (length_of(gradient->rows, &open) * sum->stride * sum->bytes);
   }
-  add_staging(plan, &layout, end);
+  return end;
+}
+
+/* Forward always has room to fall back to the library, if only by one token at a time. */
+tilemlp_layout tilemlp_lay_out(const tilemlp_plan *plan, const tilemlp_schedule *schedule,
+                               bool backward) {
+  tilemlp_layout layout = {0};
+  int64_t end =
+      tilemlp_place_buffers(plan, schedule, results_of(plan, backward, plan->fused), NULL, NULL);
+  end = backward ? place_sums(plan, schedule, end, layout.sums)
+                 : larger(end, library_forward_bytes(plan, 1, schedule->block));
+
+  /* Staging grows with the rest, so that a small budget is not spent on it. The fused path needs it
+   * only for its counters, and for calls that fall back to the library. */
+  const tilemlp_machine *machine = machine_of(plan);
+  const int64_t share = end / (plan->fused && !machine->stages_sums ? 64 : 8);
+  const int64_t bytes = larger(machine->min_staging, smaller(share, machine->max_staging));
+  layout.staging_bytes = round_up(bytes, TILEMLP_WORKSPACE_ALIGN);
+
+  /* The last term lets the caller's pointer have any alignment. */
+  layout.total_bytes = layout.staging_bytes + end + TILEMLP_WORKSPACE_ALIGN;
   return layout;
 }

@@ -1,11 +1,6 @@
 /* A plan's options, checked and completed. schedule.c chooses its tiles. */
 #include "plan.h"
 
-#include "extent.h"
-#include "layout.h"
-#include "schedule.h"
-#include "status.h"
-
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -86,9 +81,7 @@ static void choose_kept_rows(tilemlp_plan *plan) {
   int64_t rows = smaller(plan->all_rows, plan->options.keep / least_bytes * alignment);
 
   /* A cut through the middle of a fused kernel's item would cost more than its rows save. */
-  if (plan->fused && rows < plan->all_rows) {
-    rows -= rows % context->device.fused.item_rows;
-  }
+  if (plan->fused && rows < plan->all_rows) rows -= rows % context->device.fused.item_rows;
   plan->kept_rows = rows;
   plan->saved_bytes = tilemlp_place_saved(context, rows, NULL, NULL);
 }

@@ -1,13 +1,21 @@
-/* A plan: what a call computes, in which tiles, and where its buffers lie. */
+/* What the runtime's files share: the insides of a context and of a plan, and their functions. */
 #pragma once
 
-#include "context.h"
+#include "extent.h"
 
 enum {
   TILEMLP_MAX_GRADIENTS = 2 * TILEMLP_MAX_PARAMS,
   TILEMLP_VECTOR_ELEMENTS = 8,  /* what the fused path needs of a block */
   TILEMLP_VECTOR_BYTES = 16,    /* and of every pointer */
   TILEMLP_WORKSPACE_ALIGN = 256 /* what cuBLAS needs of its workspace */
+};
+
+/* A layer, the slice of it that the caller holds, and its device. */
+struct tilemlp_context {
+  const tilemlp_layer *layer;
+  tilemlp_device device;
+  int64_t intermediate;
+  tilemlp_shape shapes[TILEMLP_MAX_PARAMS];
 };
 
 /* How a pass walks the plane of tokens by units. */
@@ -29,6 +37,7 @@ typedef struct tilemlp_layout {
   tilemlp_open_sum sums[TILEMLP_MAX_GRADIENTS];
 } tilemlp_layout;
 
+/* What a call computes, in which tiles, and where its buffers lie. */
 struct tilemlp_plan {
   const tilemlp_context *context;
   tilemlp_plan_options options; /* defaults filled in */
@@ -39,12 +48,53 @@ struct tilemlp_plan {
   tilemlp_layout forward_layout, backward_layout;
 };
 
+/* These return the bytes that a table's buffers take. Unless `tensors` is NULL, they also lay the
+ * buffers out from `start`. */
+int64_t tilemlp_place_buffers(const tilemlp_plan *plan, const tilemlp_schedule *schedule,
+                              uint32_t results, char *start, tilemlp_tensor *tensors);
+int64_t tilemlp_place_saved(const tilemlp_context *context, int64_t rows, char *start,
+                            tilemlp_tensor *tensors);
+
+/* How many launches add to each element of a gradient. */
+int64_t tilemlp_contributions(const tilemlp_plan *plan, const tilemlp_schedule *schedule,
+                              const tilemlp_gradient *gradient);
+
+tilemlp_layout tilemlp_lay_out(const tilemlp_plan *plan, const tilemlp_schedule *schedule,
+                               bool backward);
+
+/* Forward's schedule for a call that leaves the fused path, in the same workspace. */
+tilemlp_schedule tilemlp_fallback_schedule(const tilemlp_plan *plan);
+
+/* In seconds. The search relies on `working` never falling as tiles get shorter, and likewise the
+ * cost of sums. Whatever comes and goes, as last waves do, belongs in `idle`: never negative. */
+typedef struct tilemlp_cost {
+  double working, idle;
+} tilemlp_cost;
+
+tilemlp_cost tilemlp_pass_cost(const tilemlp_plan *plan, uint32_t results, int64_t rows,
+                               int64_t block);
+
+/* What backward's open sums add to that. */
+double tilemlp_sums_cost(const tilemlp_plan *plan, const tilemlp_schedule *schedule,
+                         const tilemlp_layout *layout);
+
+/* Fills in a plan's schedules, layouts and workspace size. */
+tilemlp_status tilemlp_choose_tiles(tilemlp_plan *plan);
+
+/* Checks a caller's struct, whose first field is its size. It may end where it did in an earlier
+ * release, after `least` bytes. */
+tilemlp_status tilemlp_check_size(const void *given, size_t least, size_t size, const char *name);
+
+/* Checks a call, copies `given` into the zeroed `args` with its defaults, and picks its path. */
+tilemlp_status tilemlp_check_args(const tilemlp_plan *plan, const tilemlp_args *given,
+                                  bool backward, tilemlp_args *args, bool *fused);
+
 static inline const tilemlp_machine *machine_of(const tilemlp_plan *plan) {
   return plan->fused ? &plan->context->device.fused : &plan->context->device.library;
 }
 
-static inline uint32_t forward_results(bool fused) {
-  return TILEMLP_FOR(fused ? TILEMLP_FUSED_Y : TILEMLP_LIBRARY_Y);
+static inline uint32_t results_of(const tilemlp_plan *plan, bool backward, bool fused) {
+  return backward ? plan->gradients : TILEMLP_FOR(fused ? TILEMLP_FUSED_Y : TILEMLP_LIBRARY_Y);
 }
 
 static inline tilemlp_dtype wanted_type(const tilemlp_plan *plan, int result) {

@@ -1,55 +1,61 @@
-#include "schedule.h"
-
-#include "cost.h"
-#include "extent.h"
-#include "layout.h"
+/* The planner: lists the schedules that a policy allows, and picks one by bytes and predicted time.
+ *
+ * Forward and backward share the workspace but not their tiles. Forward has no sums to keep open,
+ * so it takes whole rows of units, as many as pay. Backward may also cut the units into blocks,
+ * which keeps its tiles tall in a small budget. */
+#include "plan.h"
 
 #include <float.h>
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum {
-  MAX_PLANNED_ROWS = 32768, /* taller tiles gain nothing, and scratch must stop growing */
+  MAX_PLANNED_ROWS = 32768, /* taller tiles gain little, and scratch must stop growing */
   MAX_ROWS = 1 << 30,       /* libraries and TMA count a tile's rows in 32 bits */
   MAX_CARRY_STEPS = 512,    /* a carry loses 1/512 of a last place per step, at worst */
-  MAX_SIZES = 192           /* per axis; the ladders below are shorter */
+  VARIANTS = 4,             /* two loop orders by two kinds of sum */
+  MAX_SIZES = 256           /* per axis; the ladders below are shorter */
 };
 
-enum { FORWARD, BACKWARD };
-enum { VARIANTS = 4 }; /* two loop orders by two kinds of sum */
+enum { FORWARD, BACKWARD }; /* a pass is true if it is backward */
 
 static const double AUTO_SLOWDOWN = 1.02;
 
 /* More memory has to buy at least this much. */
 static const double WORTHWHILE = 0.999;
+static const double NEAR = 1.003; /* so a few such steps behind the fastest may still be chosen */
 
 typedef struct candidate {
   int64_t bytes;
   double seconds;
   int pass;
-  int order; /* breaks ties the same way under any qsort */
   tilemlp_schedule schedule;
 } candidate;
-
-typedef struct search {
-  candidate *list;
-  int count;
-  int64_t budget;
-  double fastest[2]; /* by pass */
-} search;
 
 typedef struct sizes {
   int64_t values[MAX_SIZES];
   int count;
 } sizes;
 
+typedef struct search {
+  const tilemlp_plan *plan;
+  sizes rows, blocks;
+  tilemlp_cost *costs;            /* by pass, block and rows; 0 until one is needed */
+  candidate *list, *end, best[2]; /* the list is in order of bytes */
+  int64_t budget, smallest[2];    /* by pass, as are `best` and `fastest` */
+  double byte_share, fastest[2];
+  double enough, spare; /* the time allowed, and its lead on the fastest; 0 until that is known */
+} search;
+
 static int64_t quantum(const tilemlp_plan *plan) {
   const tilemlp_machine *machine = machine_of(plan);
   return larger(64, larger(machine->item_rows, machine->item_cols));
 }
 
-/* Powers of two up to the quantum, then its multiples in steps of about 3%. With routes, each tile
- * passes over y or dx, so taller ones pay; and a gradient's only sum is a carry, of few steps. */
+/* Powers of two up to the quantum, then its multiples in steps of 2 or 3%. Taller tiles pay for
+ * slow launches, and with routes, where each passes over y or dx. There a gradient's only sum is a
+ * carry, of few steps. */
 static sizes list_rows(const tilemlp_plan *plan) {
   const tilemlp_tile_policy tile = plan->options.tile;
   const int64_t tokens = plan->all_rows;
@@ -60,15 +66,19 @@ static sizes list_rows(const tilemlp_plan *plan) {
     return (sizes){{smaller(round_up(rows, plan->context->layer->alignment), most)}, 1};
   }
   const bool routed = plan->context->layer->routes > 0;
-  const int64_t taller = plan->kept_rows == tokens ? 8 : 3; /* to keep all is to ask for speed */
+  const bool keeps_all = plan->kept_rows == tokens; /* which is to ask for speed */
+  const bool has_slow_launches = machine_of(plan)->launch_seconds > 10e-6;
+  const int64_t taller = routed ? 3 + (5 * keeps_all) : 1 + (keeps_all && has_slow_launches);
+  const int64_t even_steps = routed ? 40 : 64;
   const int64_t step = quantum(plan);
-  const int64_t most = smaller(tokens, (int64_t)MAX_PLANNED_ROWS * (routed ? taller : 1));
+  const int64_t most = smaller(tokens, MAX_PLANNED_ROWS * taller);
   const int64_t least = routed && plan->carried ? ceil_div(tokens, MAX_CARRY_STEPS) : 0;
-  sizes list = {{most}, 1};
+  sizes list = {{0}, 0};
   for (int64_t rows = plan->context->layer->alignment; rows < most;) {
     if (rows >= least) list.values[list.count++] = rows;
-    rows = rows < step ? smaller(2 * rows, step) : rows + (step * (1 + (rows / step / 40)));
+    rows = rows < step ? smaller(2 * rows, step) : rows + (step * (1 + (rows / step / even_steps)));
   }
+  list.values[list.count++] = most;
   return list;
 }
 
@@ -92,7 +102,7 @@ static sizes list_blocks(const tilemlp_plan *plan) {
   return list;
 }
 
-/* Whether a schedule is accurate, bounded in scratch, and not another one's twin. */
+/* Whether a schedule is accurate, bounded in scratch, and no twin. If not, no shorter tile is. */
 static bool is_worth_pricing(const tilemlp_plan *plan, const tilemlp_schedule *schedule,
                              const tilemlp_layout *layout) {
   const tilemlp_context *context = plan->context;
@@ -101,12 +111,9 @@ static bool is_worth_pricing(const tilemlp_plan *plan, const tilemlp_schedule *s
     return schedule->sum_bytes == 1 &&
            schedule->blocks_outer == (schedule->block < context->intermediate);
   }
-  if (schedule->blocks_outer &&
-      (schedule->rows == tokens || schedule->block == context->intermediate)) {
-    return false;
-  }
-  if (schedule->blocks_outer && context->layer->tiles_outer) return false;
-  bool open = false;
+  const bool has_choice = schedule->block < context->intermediate && !context->layer->tiles_outer;
+  if (schedule->blocks_outer && !has_choice) return false;
+  bool open = schedule->rows == tokens; /* shorter tiles may yet have a sum to keep */
   for (int i = 0; i < context->layer->gradients_count; i++) {
     const tilemlp_gradient *gradient = &context->layer->gradients[i];
     if (gradient->small || !layout->sums[i].bytes) continue;
@@ -124,106 +131,141 @@ static bool is_worth_pricing(const tilemlp_plan *plan, const tilemlp_schedule *s
   return open || schedule->sum_bytes == 1;
 }
 
-/* Lists the variants of one tile and block that fit. Returns their least working time. */
-static double add_candidates(const tilemlp_plan *plan, search *found, candidate next) {
-  const bool backward = next.pass == BACKWARD;
-  const uint32_t results = backward ? plan->gradients : forward_results(plan->fused);
-  const tilemlp_schedule *schedule = &next.schedule;
-  if (tilemlp_place_buffers(plan, schedule, results, NULL, NULL) > found->budget) return DBL_MAX;
-  const double byte_share = found->budget == INT64_MAX ? machine_of(plan)->byte_share : 0;
-  tilemlp_cost cost = {0, 0};
-  double least = DBL_MAX;
-  for (int i = 0; i < (backward ? VARIANTS : 1); i++, next.order++) {
-    next.schedule.blocks_outer = (i & 1) != 0;
-    next.schedule.sum_bytes = i & 2 ? 4 : 1;
-    const tilemlp_layout layout =
-        backward ? tilemlp_backward_layout(plan, schedule) : tilemlp_forward_layout(plan, schedule);
-    next.bytes = layout.total_bytes;
-    if (next.bytes > found->budget || !is_worth_pricing(plan, schedule, &layout)) continue;
-    if (cost.working == 0) cost = tilemlp_pass_cost(plan, results, schedule->rows, schedule->block);
-    next.seconds = cost.working + cost.idle;
-    if (backward) next.seconds += tilemlp_sums_cost(plan, schedule, &layout);
-    if (next.seconds < least) least = next.seconds;
-    next.seconds *= 1 + (byte_share * (double)next.bytes);
-    if (next.seconds < found->fastest[next.pass]) found->fastest[next.pass] = next.seconds;
-    found->list[found->count++] = next;
+/* Walks up in bytes, keeping the fastest of each pass, until the two together take no more than
+ * `enough` seconds. Returns the bytes that they share. */
+static int64_t sweep(search *s, double enough) {
+  candidate *best = s->best;
+  best[FORWARD] = best[BACKWARD] = (candidate){.seconds = DBL_MAX};
+  int64_t bytes = 0;
+  for (const candidate *next = s->list; next < s->end; next++) {
+    if (next->bytes > bytes && best[FORWARD].seconds <= enough - best[BACKWARD].seconds) break;
+    if (next->seconds >= WORTHWHILE * best[next->pass].seconds) continue;
+    best[next->pass] = *next;
+    bytes = next->bytes;
   }
-  return least - cost.idle;
+  return bytes;
 }
 
-/* Goes from tall tiles down, until even full waves would slow a step by more than is allowed. */
-static void list_pass(const tilemlp_plan *plan, search *found, int pass, double slowdown) {
-  const bool cuts = pass == BACKWARD || plan->context->layer->forward_blocks;
-  const sizes rows = list_rows(plan);
-  const sizes blocks = cuts ? list_blocks(plan) : (sizes){{plan->context->intermediate}, 1};
-  for (int b = 0; b < blocks.count; b++) {
-    for (int r = rows.count; r > 0; r--) {
-      const candidate next = {
-          .pass = pass,
-          .order = ((r % rows.count * MAX_SIZES) + b + pass) * VARIANTS,
-          .schedule = {.rows = rows.values[r % rows.count], .block = blocks.values[b]}};
-      const double working = add_candidates(plan, found, next);
-      const double step = found->fastest[pass] + found->fastest[BACKWARD];
-      const double limit = found->fastest[pass] + ((slowdown - WORTHWHILE) * step);
-      if (cuts && working < DBL_MAX && working > limit) break;
+/* Where a candidate belongs in the list, or NULL if another is as small and as fast. */
+static candidate *place_for(const search *s, const candidate *next) {
+  candidate *at = s->list;
+  for (; at < s->end && at->bytes <= next->bytes; at++) {
+    if (at->pass == next->pass && at->seconds <= next->seconds) return NULL;
+  }
+  return at;
+}
+
+/* Once some bytes are sure to be enough, they become the budget. */
+static void add_candidate(search *s, const candidate *next) {
+  candidate *at = place_for(s, next);
+  if (!at) return;
+  memmove(at + 1, at, sizeof *at * (size_t)(s->end++ - at));
+  *at = *next;
+  if (next->seconds < s->fastest[next->pass]) s->fastest[next->pass] = next->seconds;
+  if (s->enough > 0) s->budget = sweep(s, WORTHWHILE * s->enough);
+}
+
+/* Whether what takes at least so much may be chosen, or else named in a refusal. */
+static bool may_matter(const search *s, candidate least) {
+  least.seconds *= 1 + (s->byte_share * (double)least.bytes);
+  return (least.bytes <= s->budget || least.bytes < s->smallest[least.pass]) &&
+         (least.seconds - s->spare) / NEAR <= s->fastest[least.pass] && place_for(s, &least);
+}
+
+/* Lists one schedule if it fits, and raises `least` to its working time, which shorter tiles
+ * exceed. Returns whether those are worth trying. */
+static bool try_schedule(search *s, candidate *least, int64_t rows, tilemlp_cost *cost) {
+  candidate next = *least;
+  next.schedule.rows = rows;
+  const tilemlp_plan *plan = s->plan;
+  const tilemlp_layout layout = tilemlp_lay_out(plan, &next.schedule, next.pass);
+  if (!is_worth_pricing(plan, &next.schedule, &layout)) return false;
+  next.bytes = layout.total_bytes;
+  s->smallest[next.pass] = smaller(s->smallest[next.pass], next.bytes);
+  if (next.bytes > s->budget && cost->working == 0) return true;
+  const uint32_t results = results_of(plan, next.pass, plan->fused);
+  if (cost->working == 0) *cost = tilemlp_pass_cost(plan, results, rows, next.schedule.block);
+  least->seconds = cost->working;
+  if (next.pass == BACKWARD) least->seconds += tilemlp_sums_cost(plan, &next.schedule, &layout);
+  next.seconds = (least->seconds + cost->idle) * (1 + (s->byte_share * (double)next.bytes));
+  if (next.bytes <= s->budget) add_candidate(s, &next);
+  return true;
+}
+
+/* Bisects the rows from `low` to `high`, of which none takes less time than `least`, nor fewer
+ * bytes than the first. NOLINTNEXTLINE(misc-no-recursion) */
+static void try_rows(search *s, candidate least, int low, int high, tilemlp_cost *costs) {
+  if (low > high || !may_matter(s, least)) return;
+  least.schedule.rows = s->rows.values[low];
+  least.bytes = tilemlp_lay_out(s->plan, &least.schedule, least.pass).total_bytes;
+  while (low <= high && may_matter(s, least)) {
+    const int middle = (low + high) / 2;
+    const candidate above = least;
+    const bool goes_on = try_schedule(s, &least, s->rows.values[middle], &costs[middle]);
+    try_rows(s, above, middle + 1, high, costs);
+    high = goes_on ? middle - 1 : -1;
+  }
+}
+
+/* The tallest tile is tried on its own: one tile for all tokens may take fewer bytes than two. */
+static void try_all(search *s) {
+  tilemlp_cost *costs = s->costs;
+  const int last = s->rows.count - 1;
+  for (int pass = FORWARD; pass <= BACKWARD; pass++) {
+    const bool cuts = pass == BACKWARD || s->plan->context->layer->forward_blocks;
+    for (int b = 0; b < (cuts ? s->blocks.count : 1); b++, costs += s->rows.count) {
+      const int64_t block = cuts ? s->blocks.values[b] : s->plan->context->intermediate;
+      for (int i = 0; i < (pass == BACKWARD ? VARIANTS : 1); i++) {
+        candidate least = {.pass = pass, .schedule = {0, block, i & 1, i & 2 ? 4 : 1}};
+        if (!try_schedule(s, &least, s->rows.values[last], &costs[last])) continue;
+        try_rows(s, least, 0, last - 1, costs);
+      }
     }
   }
 }
 
-static int by_bytes(const void *left, const void *right) {
-  const candidate *a = left;
-  const candidate *b = right;
-  if (a->bytes != b->bytes) return a->bytes < b->bytes ? -1 : 1;
-  return a->order - b->order;
-}
-
-/* Walks up in bytes, keeping the fastest of each pass, until the two together take no more than
- * `enough` seconds. Returns what they take, which is DBL_MAX if a pass has no schedule. */
-static double sweep(const search *found, double enough, candidate best[2]) {
-  best[FORWARD].seconds = best[BACKWARD].seconds = DBL_MAX;
-  double seconds = DBL_MAX;
-  for (const candidate *next = found->list; next < found->list + found->count; next++) {
-    if (next->seconds < WORTHWHILE * best[next->pass].seconds) best[next->pass] = *next;
-    if (best[FORWARD].seconds == DBL_MAX || best[BACKWARD].seconds == DBL_MAX) continue;
-    seconds = best[FORWARD].seconds + best[BACKWARD].seconds;
-    if (seconds <= enough) break;
-  }
-  return seconds;
-}
-
-static bool choose(tilemlp_plan *plan, candidate *list, int64_t budget, double slowdown) {
-  search found = {list, 0, budget, {DBL_MAX, DBL_MAX}};
-  list_pass(plan, &found, BACKWARD, slowdown);
-  list_pass(plan, &found, FORWARD, slowdown);
-  qsort(found.list, (size_t)found.count, sizeof *found.list, by_bytes);
-  candidate best[2] = {{0}};
-  const double fastest = sweep(&found, 0, best);
-  if (fastest == DBL_MAX) return false;
-  sweep(&found, slowdown * fastest, best);
-  plan->forward = best[FORWARD].schedule;
-  plan->backward = best[BACKWARD].schedule;
-  plan->forward_layout = tilemlp_forward_layout(plan, &plan->forward);
-  plan->backward_layout = tilemlp_backward_layout(plan, &plan->backward);
-  plan->workspace_bytes = larger(best[FORWARD].bytes, best[BACKWARD].bytes);
-  return true;
+/* Finds the fastest step in the budget. Unless that was `given`, it then looks for less scratch. */
+static int64_t choose(search *s, bool given) {
+  try_all(s);
+  const int64_t bytes = sweep(s, 0);
+  if (given) return bytes;
+  const double fastest = s->best[FORWARD].seconds + s->best[BACKWARD].seconds;
+  s->enough = AUTO_SLOWDOWN * fastest;
+  s->spare = s->enough - fastest;
+  s->budget = sweep(s, WORTHWHILE * s->enough);
+  try_all(s);
+  return sweep(s, s->enough);
 }
 
 tilemlp_status tilemlp_choose_tiles(tilemlp_plan *plan) {
   plan->forward = plan->backward =
       (tilemlp_schedule){.rows = 1, .block = plan->context->intermediate};
   if (plan->options.tokens == 0) return TILEMLP_SUCCESS;
-  const int most = list_rows(plan).count * list_blocks(plan).count * (1 + VARIANTS);
-  candidate *list = malloc(sizeof *list * (size_t)most);
-  if (!list) return tilemlp_fail(TILEMLP_OUT_OF_MEMORY, "no host memory for planning");
   const bool budgeted = plan->options.tile.kind == TILEMLP_TILE_BUDGET;
   const int64_t budget = budgeted ? plan->options.tile.value : INT64_MAX;
-  const bool fits = choose(plan, list, budget, budgeted ? 1 : AUTO_SLOWDOWN);
-  if (!fits) choose(plan, list, INT64_MAX, DBL_MAX);
-  free(list);
-  if (fits) return TILEMLP_SUCCESS;
-  return tilemlp_fail(TILEMLP_TOO_SMALL,
-                      "the budget of %" PRId64 " bytes is too small for one tile: %s needs %" PRId64
-                      " bytes for %" PRId64 " tokens, and is much faster with some more",
-                      budget, plan->context->layer->name, plan->workspace_bytes,
-                      plan->options.tokens);
+  search s = {.plan = plan, .rows = list_rows(plan), .blocks = list_blocks(plan), .budget = budget};
+  s.smallest[FORWARD] = s.smallest[BACKWARD] = INT64_MAX;
+  s.fastest[FORWARD] = s.fastest[BACKWARD] = DBL_MAX;
+  if (budget == INT64_MAX) s.byte_share = machine_of(plan)->byte_share;
+  const size_t pairs = (size_t)s.rows.count * (size_t)s.blocks.count;
+  s.costs = calloc(2 * pairs, sizeof *s.costs);
+  s.list = s.end = malloc((1 + VARIANTS) * pairs * sizeof *s.list);
+  const bool has_memory = s.costs && s.list;
+  if (has_memory) plan->workspace_bytes = choose(&s, budgeted);
+  free(s.costs);
+  free(s.list);
+  if (!has_memory) return tilemlp_fail(TILEMLP_OUT_OF_MEMORY, "no host memory for planning");
+  const int64_t needed = larger(s.smallest[FORWARD], s.smallest[BACKWARD]);
+  if (needed > budget) {
+    return tilemlp_fail(TILEMLP_TOO_SMALL,
+                        "the budget of %" PRId64 " bytes is too small for one tile: %s needs "
+                        "%" PRId64 " bytes for %" PRId64
+                        " tokens, and is much faster with some more",
+                        budget, plan->context->layer->name, needed, plan->options.tokens);
+  }
+  plan->forward = s.best[FORWARD].schedule;
+  plan->backward = s.best[BACKWARD].schedule;
+  plan->forward_layout = tilemlp_lay_out(plan, &plan->forward, false);
+  plan->backward_layout = tilemlp_lay_out(plan, &plan->backward, true);
+  return TILEMLP_SUCCESS;
 }

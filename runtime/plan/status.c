@@ -1,5 +1,5 @@
 /* Statuses, and the names that go into their messages. */
-#include "status.h"
+#include "plan.h"
 
 #include <stdarg.h>
 #include <stdio.h>

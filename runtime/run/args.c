@@ -1,7 +1,5 @@
-#include "args.h"
-
-#include "../plan/extent.h"
-#include "../plan/status.h"
+/* Checks a call's arguments before anything is written. */
+#include "../plan/plan.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -88,7 +86,6 @@ tilemlp_status tilemlp_check_args(const tilemlp_plan *plan, const tilemlp_args *
                                   bool backward, tilemlp_args *args, bool *fused) {
   TILEMLP_REFUSE_IF(!plan, "plan is null");
   TILEMLP_TRY(tilemlp_check_size(given, offsetof(tilemlp_args, has_tokens), sizeof *args, "args"));
-  *args = (tilemlp_args){0};
   memcpy(args, given, given->size);
   TILEMLP_REFUSE_IF(!args->has_tokens && args->tokens, "args.tokens is set, but has_tokens is not");
   TILEMLP_REFUSE_IF(args->tokens < 0 || args->tokens > plan->options.tokens,

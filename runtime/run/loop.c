@@ -1,12 +1,10 @@
 /* The tile loop, the same for every program and target. */
-#include "../plan/extent.h"
-#include "../plan/layout.h"
-#include "args.h"
+#include "../plan/plan.h"
 
 const char *tilemlp_split_at_kept(const tilemlp_call *call, const tilemlp_tile *tile,
                                   tilemlp_step *step) {
   const tilemlp_range all = tile->tokens;
-  const int64_t kept = smaller(all.count, larger(call->kept_tokens - all.start, 0));
+  const int64_t kept = smaller(all.count, larger(call->plan->kept_rows - all.start, 0));
   tilemlp_tile part = *tile;
   part.tokens.count = part.buffer_tokens.count = kept;
   part.kept = true;
@@ -55,9 +53,8 @@ static void find_callers_tensors(tilemlp_call *call) {
     call->weights[i].element_bytes = weight_bits(context->layer, i) / 8;
     call->grads[i] = dense_tensor(args->grads[i], context->shapes[i].cols, options->grads[i]);
   }
-  if (call->plan->kept_rows > 0) {
-    tilemlp_place_saved(context, call->plan->kept_rows, args->saved, call->saved);
-  }
+  const int64_t kept = call->plan->kept_rows;
+  if (kept > 0) tilemlp_place_saved(context, kept, args->saved, call->saved);
 }
 
 /* With no tokens, every weight's gradient is an empty sum. */
@@ -107,9 +104,8 @@ tilemlp_status tilemlp_run_pass(const tilemlp_plan *plan, const tilemlp_args *gi
       .plan = plan,
       .args = &args,
       .queue = {.state = plan->context->device.state, .stream = args.stream, .fused = fused},
-      .results = backward ? plan->gradients : forward_results(fused),
+      .results = results_of(plan, backward, fused),
       .tokens = args.tokens * larger(plan->context->layer->routes, 1),
-      .kept_tokens = plan->kept_rows,
       .units = plan->context->intermediate};
   find_callers_tensors(&call);
   const char *failure = launch_pass(&call, backward, starts);

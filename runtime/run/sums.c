@@ -1,5 +1,4 @@
 /* Gradients are summed over tiles or blocks with more bits than they keep, and rounded once. */
-#include "../plan/extent.h"
 #include "../plan/plan.h"
 
 tilemlp_sum tilemlp_callers_sum(const tilemlp_call *call, int result, tilemlp_matrix window) {

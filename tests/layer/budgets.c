@@ -60,6 +60,22 @@ static void the_bytes_that_a_refusal_asks_for_are_just_enough(void **state) {
   problem_free(&p);
 }
 
+/* The search skips most schedules, but never the smallest. Past 512 tiles a sum cannot be a carry,
+ * so that need not be the shortest; and experts, which have only carries, never get so many. */
+static void no_tile_takes_less_than_a_refusal_asks_for(void **state) {
+  (void)state;
+  FOR_EACH_PATH(path) {
+    tilemlp_plan_options options = usual_scenario(usual_problem(), TILEMLP_TILE_AUTO, 0).options;
+    options.path = path;
+    options.tokens = 4096;
+    options.block = half_the_units();
+    const int64_t least = bytes_asked_for(options, 1);
+    for (int64_t rows = tested_layer()->experts ? 256 : 1; rows <= options.tokens; rows *= 2) {
+      assert_in_range(least, 1, plan_for(options, TILEMLP_TILE_ROWS, rows).workspace_bytes);
+    }
+  }
+}
+
 /* More tokens may tip the choice between two schedules, but not by much. Experts add 16 bytes for
  * each routed row, and the carry of y or dx. */
 static void scratch_stops_growing_with_tokens(void **state) {
@@ -74,6 +90,20 @@ static void scratch_stops_growing_with_tokens(void **state) {
     const int64_t each = layer->experts ? 16 * layer->top_k + layer->hidden : 0;
     assert_in_range(plan_for(options, TILEMLP_TILE_AUTO, 0).workspace_bytes, 1,
                     (bytes + each * options.tokens) * 11 / 10);
+  }
+}
+
+/* These have the longest lists of tile heights. */
+static void plans_that_keep_a_million_tokens(void **state) {
+  (void)state;
+  FOR_EACH_PATH(path) {
+    tilemlp_plan_options options = usual_scenario(usual_problem(), TILEMLP_TILE_AUTO, 0).options;
+    options.path = path;
+    options.keep = TILEMLP_KEEP_ALL;
+    options.tokens = INT64_C(1) << 20;
+    const tilemlp_plan_info info = plan_for(options, TILEMLP_TILE_AUTO, 0);
+    assert_in_range(info.rows, 1, tested_layer()->experts ? 262144 : 65536);
+    assert_in_range(info.kept_rows, options.tokens, INT64_MAX);
   }
 }
 
@@ -176,7 +206,9 @@ static void random_tokens_budgets_and_options(void **state) {
 int test_budgets(void) {
   const struct CMUnitTest tests[] = {
       TEST(the_bytes_that_a_refusal_asks_for_are_just_enough),
+      TEST(no_tile_takes_less_than_a_refusal_asks_for),
       TEST(scratch_stops_growing_with_tokens),
+      TEST(plans_that_keep_a_million_tokens),
       TEST(every_kind_of_schedule_that_a_budget_brings),
       TEST(random_tokens_budgets_and_options),
   };
