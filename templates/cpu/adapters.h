@@ -127,9 +127,9 @@ static tilemlp_matrix wide_panel(thread_pool *pool, const tilemlp_thin_product *
   return as_floats(pool, window(wide, row, col, rows, cols), space);
 }
 
-/* The panel of a thin product's result that starts at element (row, col). */
-static void multiply_thin_panel(const tilemlp_queue *queue, const tilemlp_thin_product *product,
-                                panel_shape shape, int64_t row, int64_t col) {
+static void multiply_thin_panel(const tilemlp_queue *queue, const void *job, panel_shape shape,
+                                int64_t row, int64_t col) {
+  const tilemlp_thin_product *product = job;
   const bool is_low = product->form == TILEMLP_LOW;
   const bool of_a = product->form == TILEMLP_A_GRAD;
   const tilemlp_sum *sum = &product->sum;
@@ -162,13 +162,7 @@ static void multiply_thin_panel(const tilemlp_queue *queue, const tilemlp_thin_p
 static const char *multiply_thin(const tilemlp_queue *queue, const tilemlp_thin_product *products,
                                  int count) {
   for (int i = 0; i < count; i++) {
-    const tilemlp_matrix *out = &products[i].sum.out;
-    const panel_shape shape = choose_panel(queue, out);
-    for (int64_t row = 0; row < out->rows; row += shape.rows) {
-      for (int64_t col = 0; col < out->cols; col += shape.cols) {
-        multiply_thin_panel(queue, &products[i], shape, row, col);
-      }
-    }
+    run_in_panels(queue, multiply_thin_panel, &products[i], &products[i].sum.out);
   }
   return NULL;
 }

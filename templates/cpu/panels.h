@@ -53,6 +53,18 @@ static panel_shape choose_panel(const tilemlp_queue *queue, const tilemlp_matrix
 }
 #endif
 
+/* Works out the panel of a product's result that starts at element (row, col). */
+typedef void panel_task(const tilemlp_queue *queue, const void *job, panel_shape shape, int64_t row,
+                        int64_t col);
+
+static void run_in_panels(const tilemlp_queue *queue, panel_task *task, const void *job,
+                          const tilemlp_matrix *out) {
+  const panel_shape shape = choose_panel(queue, out);
+  for (int64_t row = 0; row < out->rows; row += shape.rows) {
+    for (int64_t col = 0; col < out->cols; col += shape.cols) task(queue, job, shape, row, col);
+  }
+}
+
 /* At most `rows` x `cols` of a matrix in the spec's type, from element (row, col) on. */
 static tilemlp_matrix window(const tilemlp_matrix *matrix, int64_t row, int64_t col, int64_t rows,
                              int64_t cols) {

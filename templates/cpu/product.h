@@ -25,9 +25,9 @@ TILEMLP_INLINE void fill_bias_row(const bias_job *job, int64_t row) {
 SIMD_TASK(fill_bias_rows, fill_bias_row)
 #endif
 
-/* The panel of the result that starts at element (row, col). */
-static void multiply_panel(const tilemlp_queue *queue, const tilemlp_product *product,
-                           panel_shape shape, int64_t row, int64_t col) {
+static void multiply_panel(const tilemlp_queue *queue, const void *job, panel_shape shape,
+                           int64_t row, int64_t col) {
+  const tilemlp_product *product = job;
   const tilemlp_sum *sum = &product->sum;
   tilemlp_matrix total = window(&sum->out, row, col, shape.rows, shape.cols);
 #if LAYER_FP32 && !LAYER_ADAPTER
@@ -43,8 +43,8 @@ static void multiply_panel(const tilemlp_queue *queue, const tilemlp_product *pr
 
 #if LAYER_BIAS
   if (product->bias) {
-    const bias_job job = {total, (const element *)product->bias + col, product->bias_scale};
-    pool_run(queue->state, fill_bias_rows, &job, total.rows, total.cols);
+    const bias_job bias = {total, (const element *)product->bias + col, product->bias_scale};
+    pool_run(queue->state, fill_bias_rows, &bias, total.rows, total.cols);
     started = true;
   }
 #endif
@@ -74,13 +74,7 @@ static void multiply_panel(const tilemlp_queue *queue, const tilemlp_product *pr
 static const char *multiply(const tilemlp_queue *queue, const tilemlp_product *products,
                             int count) {
   for (int i = 0; i < count; i++) {
-    const tilemlp_matrix *out = &products[i].sum.out;
-    const panel_shape shape = choose_panel(queue, out);
-    for (int64_t row = 0; row < out->rows; row += shape.rows) {
-      for (int64_t col = 0; col < out->cols; col += shape.cols) {
-        multiply_panel(queue, &products[i], shape, row, col);
-      }
-    }
+    run_in_panels(queue, multiply_panel, &products[i], &products[i].sum.out);
   }
   return NULL;
 }
