@@ -66,6 +66,9 @@ inline const char *describe_machines(const State &state, const cudaDeviceProp &c
 #endif
   fused.bytes_per_second = 20e12;
   fused.launch_seconds = 6e-6;
+#if LAYER_SUMS_BESIDE
+  fused.launch_seconds *= 4; /* the column sums wait for one kernel to end, and delay the next */
+#endif
 #if LAYER_ADAPTER && LAYER_CAN_FUSE
   fused.max_staging = kPartsBytesWanted;
   fused.stages_sums = true;
@@ -88,7 +91,7 @@ inline const char *fill_state(State &state, const tilemlp_config *config, tileml
   if (config->tf32) state.compute_type = CUBLAS_COMPUTE_32F_FAST_TF32;
 #endif
 
-  TRY(load(merge_kernel<1>));
+  TRY(load(merge_kernel<1>, &state.ptx_version));
   TRY(load(merge_kernel<kChunk>));
 #if LAYER_BIAS && LAYER_EXPERTS
   TRY(load(sum_columns_kernel));

@@ -19,7 +19,7 @@ enum { MAX_KERNELS = 64 };
 static struct notes {
   const void *loaded[MAX_KERNELS];
   int loads, launches, launches_not_loaded, ragged_sums, sums_of_64;
-  int64_t most_blocks, most_workspace;
+  int64_t most_blocks, last_blocks, most_workspace;
   cudaError_t error_to_give;
 } seen;
 
@@ -42,6 +42,7 @@ cudaError_t __wrap_cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const v
   seen.launches_not_loaded += i == seen.loads;
   seen.launches++;
   const int64_t blocks = (int64_t)config->gridDim.x * config->gridDim.y * config->gridDim.z;
+  seen.last_blocks = blocks;
   if (blocks > seen.most_blocks) seen.most_blocks = blocks;
   return __real_cudaLaunchKernelExC(config, kernel, args);
 }
@@ -130,6 +131,28 @@ static void no_grid_has_more_blocks_than_the_multiprocessors_allowed(void **stat
   }
 }
 
+/* 256 tokens of Y are four pairs of wide items, or six of narrow ones. Two clusters take the wide.
+ */
+static void few_items_are_narrow_and_give_the_same_bits(void **state) {
+  const variant *layer = tested_layer();
+  if (why_not_fused()) skip_because("the fused path: %s", why_not_fused());
+  if (layer->hidden != 1024 || layer->experts) skip_because("items are counted for hidden = 1024");
+  problem p = problem_draw(layer, 256, 0, 61);
+  scenario s = usual_scenario(&p, TILEMLP_TILE_COUNT, 1);
+  s.options.path = TILEMLP_PATH_FUSED;
+  trial narrow = trial_open(&p, s);
+  forget(state);
+  trial_forward(&narrow);
+  assert_int_equal(seen.last_blocks, 12);
+  trial_backward(&narrow);
+  s.multiprocessors = 4;
+  trial wide = trial_step(&p, s);
+  expect_same_results(&narrow, &wide);
+  trial_close(&wide);
+  trial_close(&narrow);
+  problem_free(&p);
+}
+
 static void cublas_gets_whole_sums_and_a_proper_workspace(void **state) {
   if (tested_layer()->fp8) skip_because("an FP8 layer has no library path");
   if (!is_small_layer()) skip_because("a tile of 8,193 tokens is left to the small layers");
@@ -202,6 +225,7 @@ int test_cuda(void) {
       NOTED_TEST(first_fused_calls_pass_a_stuck_stream),
       NOTED_TEST(launches_only_kernels_that_its_context_loaded),
       NOTED_TEST(no_grid_has_more_blocks_than_the_multiprocessors_allowed),
+      NOTED_TEST(few_items_are_narrow_and_give_the_same_bits),
       NOTED_TEST(cublas_gets_whole_sums_and_a_proper_workspace),
       NOTED_TEST(a_tall_tile_of_whole_depths_is_right),
       NOTED_TEST(a_bias_goes_to_cublas_lt),

@@ -11,4 +11,5 @@ return {
   bias = true,
   layout = "interleaved",
   weight_order = "in_out",
+  kernel = { width = 256 }, -- so that a launch may choose between that and 192
 }

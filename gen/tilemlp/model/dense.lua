@@ -1,5 +1,6 @@
 -- The dense layer: y = activation(x gate_weight^T, x up_weight^T) down_weight^T, and its gradients.
 -- Layouts, biases and ties are decided here and nowhere else.
+local needs = require("tilemlp.model.needs")
 
 ---@class tilemlp.Projection
 ---@field name string
@@ -168,6 +169,23 @@ local function state_bias_gradient(program, bias, out_grad, scale)
   })
 end
 
+--- Tells each bias's sum whether the weights' gradients follow, so that it may run beside them.
+---@param program tilemlp.Program
+local function mark_followed_sums(program)
+  local weights = {}
+  for _, operation in ipairs(program.backward) do
+    local name = operation.outputs[1]
+    local result = operation.role == "gradient" and name ~= "dx" and program:buffer(name).result
+    weights = needs.union(weights, result and needs.of(result) or nil)
+  end
+  local followed = { "followed", { when = weights, value = "true", otherwise = "false" } }
+  for _, operation in ipairs(program.backward) do
+    if operation.role == "bias_gradient" then
+      table.insert(operation.fields, followed)
+    end
+  end
+end
+
 ---@param program tilemlp.Program
 ---@param spec tilemlp.Spec
 return function(program, spec)
@@ -202,4 +220,7 @@ return function(program, spec)
     program:add_term("backward", name .. "_weight_grad", name .. "_grad", "x").role = "gradient"
   end
   program:add_term("backward", down .. "_grad", "dy", "value").role = "gradient"
+  if not (spec.adapter or spec.experts) then
+    mark_followed_sums(program)
+  end
 end

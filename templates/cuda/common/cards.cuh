@@ -32,6 +32,12 @@
 #define LAYER_SUMS_BESIDE 0
 #endif
 #if LAYER_CAN_FUSE
+#if LAYER_KERNEL_WIDTH < 256 || LAYER_HIDDEN > 2048 || LAYER_ADAPTER || LAYER_EXPERTS || LAYER_FP8
+#define LAYER_ADDS_WIDTH 0
+#else
+/* A second width of items takes a while to compile, and pays only where items are few. */
+#define LAYER_ADDS_WIDTH 1
+#endif
 
 /* A message rather than a #warning, which would stop a build with -Werror. */
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900 && !defined(__CUDA_ARCH_FEAT_SM90_ALL)

@@ -17,26 +17,38 @@ constexpr int kEnoughStrips = 256;
 /* The fused kernels have counters at the start of the staging. */
 constexpr int64_t kBandsOffset = 256;
 
-/* Adds every `step`th row from `row` on to `totals`, for the chunk at `col`. */
-template <class T, bool kWhole>
-DEVICE void add_rows(const tilemlp_matrix &in, int64_t row, int64_t step, int64_t col,
-                     float (&totals)[kChunk]) {
-#pragma unroll 4
-  for (; row < in.rows; row += step) {
-    Vector<T, kChunk> chunk{};
-    if constexpr (kWhole) {
-      chunk = Vector<T, kChunk>::of(at<T>(in, row, col));
-    } else {
-      for (int i = 0; i < kChunk; i++) {
-        if (col + i < in.cols) chunk.at[i] = *at<T>(in, row, col + i);
-      }
+/* Adds every `step`th row from `row` on to `totals`, for the chunk at `col`, while there are
+ * kAtOnce of them left. Those are all loaded before the first is used. */
+template <class T, int kAtOnce>
+DEVICE void add_chunks(const tilemlp_matrix &in, int64_t &row, int64_t step, int64_t col,
+                       float (&totals)[kChunk]) {
+  for (; row + ((kAtOnce - 1) * step) < in.rows; row += kAtOnce * step) {
+    Vector<T, kChunk> chunks[kAtOnce];
+#pragma unroll
+    for (int n = 0; n < kAtOnce; n++) {
+      chunks[n] = Vector<T, kChunk>::of(at<T>(in, row + (n * step), col));
     }
-    for (int i = 0; i < kChunk; i++) totals[i] += float(chunk.at[i]);
+#pragma unroll
+    for (int n = 0; n < kAtOnce; n++) {
+      for (int i = 0; i < kChunk; i++) totals[i] += float(chunks[n].at[i]);
+    }
   }
 }
 
-/* Each row of `sum` takes one band of `in`, whose elements are of type T. */
+/* Likewise for all those rows, with the same order of additions, wherever they lie and end. */
 template <class T>
+DEVICE void add_elements(const tilemlp_matrix &in, int64_t row, int64_t step, int64_t col,
+                         float (&totals)[kChunk]) {
+  for (; row < in.rows; row += step) {
+    for (int i = 0; i < kChunk; i++) {
+      if (col + i < in.cols) totals[i] += float(*at<T>(in, row, col + i));
+    }
+  }
+}
+
+/* Each row of `sum` takes one band of `in`, whose elements are of type T. A thread has up to
+ * kBytes on their way. */
+template <class T, int kBytes>
 DEVICE void sum_strips(const tilemlp_sum &sum, const tilemlp_matrix &in, float scale, bool whole) {
   __shared__ float partial[kStripRows][kStripCols + 1];
   const int64_t bands = sum.out.rows;
@@ -44,14 +56,14 @@ DEVICE void sum_strips(const tilemlp_sum &sum, const tilemlp_matrix &in, float s
   for (int64_t item = blockIdx.x; item < bands * strips; item += gridDim.x) {
     const int64_t band = item / strips;
     const int64_t left = item % strips * kStripCols;
-    const int64_t row = (band * kStripRows) + threadIdx.y;
+    int64_t row = (band * kStripRows) + threadIdx.y;
     const int64_t col = left + (int64_t{threadIdx.x} * kChunk);
     float totals[kChunk] = {};
     if (whole && col < in.cols) {
-      add_rows<T, true>(in, row, bands * kStripRows, col, totals);
-    } else if (col < in.cols) {
-      add_rows<T, false>(in, row, bands * kStripRows, col, totals);
+      add_chunks<T, kBytes / sizeof(Vector<T, kChunk>)>(in, row, bands * kStripRows, col, totals);
+      add_chunks<T, 2>(in, row, bands * kStripRows, col, totals);
     }
+    add_elements<T>(in, row, bands * kStripRows, col, totals);
     for (int i = 0; i < kChunk; i++) partial[threadIdx.y][(threadIdx.x * kChunk) + i] = totals[i];
     __syncthreads();
 
@@ -69,14 +81,14 @@ DEVICE void sum_strips(const tilemlp_sum &sum, const tilemlp_matrix &in, float s
 template <class T>
 __global__ void __launch_bounds__(kStripChunks *kStripRows, 2)
     sum_columns_kernel(const tilemlp_sum sum, const tilemlp_matrix in, float scale, bool whole) {
-  sum_strips<T>(sum, in, scale, whole);
+  sum_strips<T, 128>(sum, in, scale, whole);
 }
 
 template <class T>
 const char *sum_bands(const tilemlp_queue *queue, const tilemlp_sum &sum, const tilemlp_matrix &in,
                       float scale) {
   const int64_t items = sum.out.rows * ceil_div<int64_t>(in.cols, kStripCols);
-  return launch(launch_config(queue, blocks_allowed(queue, items), dim3(kStripChunks, kStripRows)),
+  return launch({queue, dim3(blocks_allowed(queue, items)), dim3(kStripChunks, kStripRows)},
                 sum_columns_kernel<T>, sum, in, scale, lies_in_chunks(in.data, in.stride, in.cols));
 }
 

@@ -10,18 +10,19 @@
 #include <cudaTypedefs.h>
 #include <cuda_runtime.h>
 
+namespace {
+
 /* Returns from the caller, with the reason, if `call` fails. */
 #define TRY(call)                                                                                  \
   do {                                                                                             \
     if (const char *failure = why_failed(call)) return failure;                                    \
   } while (0)
 
-namespace {
-
 struct State {
   int device;
   int multiprocessors;     /* that we may use */
   bool shares_card;        /* the caller reserved the others */
+  int ptx_version;         /* of our kernels, such as 90 */
   unsigned fused_launches; /* so far in this call */
 #if LAYER_SUMS_BESIDE
   const void *running_sum; /* where the column sum launched since the last of those goes */
@@ -29,7 +30,9 @@ struct State {
 #if LAYER_ADAPTER
   bool follows_products; /* the last of those was of Products, but for sweeps that overlap it */
 #endif
-#if !LAYER_FP8
+#if LAYER_FP8
+  bool follows_cast; /* the last kernel of all was a cast */
+#else
   cublasHandle_t cublas;
 #if LAYER_BIAS
   struct cublasLtContext *cublas_lt; /* or null */
@@ -67,29 +70,44 @@ inline int64_t blocks_allowed(const tilemlp_queue *queue, int64_t wanted) {
   return state.shares_card ? std::min<int64_t>(wanted, state.multiprocessors) : wanted;
 }
 
-inline cudaLaunchConfig_t launch_config(const tilemlp_queue *queue, dim3 grid, dim3 block) {
-  cudaLaunchConfig_t config{};
-  config.gridDim = grid;
-  config.blockDim = block;
-  config.stream = static_cast<cudaStream_t>(queue->stream);
-  return config;
-}
+struct Grid {
+  const tilemlp_queue *queue;
+  dim3 blocks, threads;
+  bool starts_early = false; /* beside the kernel before, which it then waits for on the card */
+  dim3 cluster{};
+  size_t shared_bytes = 0;
+};
 
 /* Unlike <<<>>> and cudaGetLastError(), this cannot pick up an error of the caller's. */
 template <class... Params, class... Args>
-const char *launch(const cudaLaunchConfig_t &config, void (*kernel)(Params...),
-                   const Args &...args) {
+const char *launch(const Grid &grid, void (*kernel)(Params...), const Args &...args) {
+#if LAYER_FP8
+  state_of(grid.queue).follows_cast = false;
+#endif
+  cudaLaunchAttribute both[2] = {};
+  both[0].id = cudaLaunchAttributeClusterDimension;
+  both[0].val.clusterDim = {grid.cluster.x, grid.cluster.y, 1};
+  both[1].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  both[1].val.programmaticStreamSerializationAllowed = 1;
+  const unsigned clusters = grid.cluster.x * grid.cluster.y > 1;
+
+  /* Blocks that start early would take the multiprocessors that the caller reserved. */
+  const unsigned early = grid.starts_early && !state_of(grid.queue).shares_card;
+  auto *stream = static_cast<cudaStream_t>(grid.queue->stream);
+  const cudaLaunchConfig_t config{grid.blocks, grid.threads,        grid.shared_bytes,
+                                  stream,      both + 1 - clusters, clusters + early};
   return why_failed(cudaLaunchKernelEx(&config, kernel, args...));
 }
 
 /* CUDA loads a kernel at its first use, and waits for every stream to do so. Behind a collective
  * that is stuck, that wait has no end, so a context loads all of its kernels as it opens. */
-template <class... Params> const char *load(void (*kernel)(Params...)) {
+template <class... Params> const char *load(void (*kernel)(Params...), int *ptx_version = nullptr) {
   cudaFuncAttributes attributes{};
   const cudaError_t error = cudaFuncGetAttributes(&attributes, kernel);
   if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction) {
     return "the bundle has no code for this card: rebuild it with another CUDA_ARCH";
   }
+  if (ptx_version) *ptx_version = attributes.ptxVersion;
   return why_failed(error);
 }
 

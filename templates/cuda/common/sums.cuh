@@ -72,7 +72,7 @@ inline const char *merge(const tilemlp_queue *queue, const tilemlp_sum &sum, con
   const bool chunks = lies_in_chunks(out.data, out.stride, out.cols) &&
                       lies_in_chunks(sum.carry, sum.carry_stride, out.cols) &&
                       lies_in_chunks(in.matrix.data, in.matrix.stride, out.cols);
-  return launch(over_matrix(queue, out.rows, chunks ? out.cols / kChunk : out.cols),
+  return launch(over_matrix(queue, out.rows, chunks ? out.cols / kChunk : out.cols, true),
                 chunks ? merge_kernel<kChunk> : merge_kernel<1>, sum, in);
 }
 

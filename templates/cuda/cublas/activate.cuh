@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kPointwiseThreads) activate_kernel(const tilem
 
 template <bool kBackward>
 const char *activate_pointwise(const tilemlp_queue *queue, const tilemlp_pointwise *p) {
-  return launch(over_matrix(queue, p->rows, ceil_div<int64_t>(p->units, kChunk)),
+  return launch(over_matrix(queue, p->rows, ceil_div<int64_t>(p->units, kChunk), true),
                 activate_kernel<kBackward>, *p);
 }
 

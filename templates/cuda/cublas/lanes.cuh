@@ -1,5 +1,5 @@
-/* A panel is a short product and then a merge, and the card is half idle as each starts and ends.
- * So panels take turns on two streams, the lanes, and fill each other's gaps. */
+/* The card is half idle as a product or a merge starts and ends. So large products, and the panels
+ * of one, take turns on two streams, the lanes, and fill each other's gaps. */
 #pragma once
 
 #include "cuda/cublas/gemm.cuh"
@@ -13,12 +13,12 @@ struct Lanes {
 
   const tilemlp_queue *next() { return &queues[turns++ % 2]; }
 
-  /* Gives each lane half of the staging, if a wave fits in that. A graph gets the same panels on
-   * one stream: the other would join its capture, and fail any call outside it. */
-  const char *fork() {
+  /* Gives each lane half of the staging, if a panel of `elements` fits in that. A graph gets the
+   * same work on one stream: the other would join its capture, and fail any call outside it. */
+  const char *fork(int64_t elements) {
     const State &state = state_of(queues);
     const int64_t half = queues->staging_bytes / 2 / kCublasBytes * kCublasBytes;
-    if (state.shares_card || half < kCublasBytes + (wave * kFloatBytes)) return nullptr;
+    if (state.shares_card || half < kCublasBytes + (elements * kFloatBytes)) return nullptr;
     queues[0].staging_bytes = queues[1].staging_bytes = half;
     queues[1].staging = static_cast<char *>(queues->staging) + half;
     cudaStreamCaptureStatus capture{};

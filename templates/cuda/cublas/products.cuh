@@ -115,7 +115,11 @@ inline const char *multiply_one(Lanes &lanes, const tilemlp_product &product) {
 inline const char *multiply_by_library(const tilemlp_queue *queue, const tilemlp_product *products,
                                        int count) {
   Lanes lanes{{*queue, *queue}};
-  if (std::count_if(products, products + count, needs_panels) > 0) TRY(lanes.fork());
+  const bool has_panels = std::count_if(products, products + count, needs_panels) > 0;
+  const bool starts_large =
+      count > 1 && products->sum.out.rows * products->sum.out.cols > lanes.wave;
+  if (has_panels || starts_large)
+    TRY(lanes.fork(has_panels ? lanes.wave : kCublasBytes / kFloatBytes));
   const char *stopped = nullptr;
   for (int i = 0; i < count && !stopped; i++) stopped = multiply_one(lanes, products[i]);
   TRY(lanes.catch_up(0));

@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kStripChunks *kStripRows)
 
 inline const char *sum_columns(const tilemlp_queue *queue, const tilemlp_column_sum *job) {
   const int64_t blocks = ceil_div<int64_t>(job->in.cols, kStripCols) * LAYER_EXPERTS;
-  return launch(launch_config(queue, blocks_allowed(queue, blocks), dim3(kStripChunks, kStripRows)),
+  return launch({queue, dim3(blocks_allowed(queue, blocks)), dim3(kStripChunks, kStripRows)},
                 sum_columns_kernel, *job, *job->group.routing);
 }
 

@@ -209,15 +209,11 @@ __global__ void __launch_bounds__(kCombineWarps *kLanes)
  * That kernel starts on the others at once, and its remaining clusters join it later. */
 inline const char *combine_in_company(const tilemlp_queue *queue, const tilemlp_combine &job) {
   State &state = state_of(queue);
-  cudaLaunchAttribute in_pairs{}; /* so that what is left can form clusters */
-  in_pairs.id = cudaLaunchAttributeClusterDimension;
-  in_pairs.val.clusterDim = {1, 2, 1};
   const int pairs = std::max(1, state.multiprocessors / 11);
-  cudaLaunchConfig_t config = launch_config(queue, dim3(1, 2 * pairs), dim3(kLanes, kCombineWarps));
-  config.attrs = &in_pairs;
-  config.numAttrs = 1;
+  Grid grid{queue, dim3(1, 2 * pairs), dim3(kLanes, kCombineWarps)};
+  grid.cluster = dim3(1, 2); /* so that what is left can form clusters */
   state.combine_runs = true;
-  return launch(config, combine_kernel<ChunkTotals>, job, true);
+  return launch(grid, combine_kernel<ChunkTotals>, job, true);
 }
 
 inline const char *combine(const tilemlp_queue *queue, const tilemlp_combine *job) {

@@ -141,10 +141,9 @@ __global__ void __launch_bounds__(kSortThreads) place_kernel(const tilemlp_routi
 }
 
 inline const char *sort_rows(const tilemlp_queue *queue, const tilemlp_routing *routing) {
-  const cudaLaunchConfig_t over_segments =
-      launch_config(queue, blocks_allowed(queue, segments_of(*routing)), kSortThreads);
+  const Grid over_segments{queue, dim3(blocks_allowed(queue, segments_of(*routing))), kSortThreads};
   TRY(launch(over_segments, count_kernel, *routing));
-  TRY(launch(launch_config(queue, 1, kScanThreads), scan_kernel, *routing));
+  TRY(launch({queue, 1, kScanThreads}, scan_kernel, *routing));
   return launch(over_segments, place_kernel, *routing);
 }
 

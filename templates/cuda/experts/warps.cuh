@@ -30,7 +30,7 @@ DEVICE int token_of(int32_t choice) {
 }
 
 /* These two give each row to a whole warp. The body gets the row and the lane. */
-inline cudaLaunchConfig_t over_rows(const tilemlp_queue *queue, int64_t rows) {
+inline Grid over_rows(const tilemlp_queue *queue, int64_t rows) {
   return over_matrix(queue, rows, kLanes);
 }
 

@@ -10,11 +10,16 @@
 
 namespace {
 
-__global__ void __launch_bounds__(kStripChunks *kStripRows, 2)
+/* So many blocks take about half as long over a tall tile's units as its products do. A short tile
+ * has too few items to make up for clusters that come so late, so it gets a block for each strip,
+ * as does a sum that no such products follow. */
+constexpr int64_t kBlocksBeside = ceil_div(6144, LAYER_HIDDEN), kShortTile = 8192;
+
+__global__ void __launch_bounds__(kStripChunks *kStripRows, 1)
     sum_columns_beside_kernel(const tilemlp_column_sum job, bool whole) {
   if constexpr (kHasWgmma) {
     ptx::admit_next_grid();
-    sum_strips<Element>(job.sum, job.in, job.scale, whole);
+    sum_strips<Element, 256>(job.sum, job.in, job.scale, whole);
 
     /* Whoever waits for this kernel then waits for the sums before it too. */
     if (blockIdx.x == 0) ptx::wait_for_previous_grid();
@@ -26,19 +31,16 @@ __global__ void __launch_bounds__(kStripChunks *kStripRows, 2)
 inline const char *sum_columns_beside(const tilemlp_queue *queue, const tilemlp_column_sum *job) {
   State &state = state_of(queue);
   if (!queue->fused || state.shares_card) return sum_columns(queue, job);
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed =
-      state.running_sum && state.running_sum != job->sum.out.data;
+  const bool starts_early = state.running_sum && state.running_sum != job->sum.out.data;
   state.running_sum = job->sum.out.data;
 
   const tilemlp_matrix &in = job->in;
-  cudaLaunchConfig_t config =
-      launch_config(queue, ceil_div<int64_t>(in.cols, kStripCols), dim3(kStripChunks, kStripRows));
-  config.attrs = &overlap;
-  config.numAttrs = 1;
-  return launch(config, sum_columns_beside_kernel, *job,
-                lies_in_chunks(in.data, in.stride, in.cols));
+  const auto strips = ceil_div<int64_t>(in.cols, kStripCols);
+  const int64_t blocks = !job->followed || in.rows <= kShortTile
+                             ? strips
+                             : ceil_div(strips, ceil_div(strips, kBlocksBeside));
+  return launch({queue, dim3(blocks), dim3(kStripChunks, kStripRows), starts_early},
+                sum_columns_beside_kernel, *job, lies_in_chunks(in.data, in.stride, in.cols));
 }
 
 } // namespace

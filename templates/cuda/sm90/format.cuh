@@ -4,6 +4,8 @@
 
 #include "cuda/sm90/box.cuh"
 
+namespace {
+
 #if LAYER_BF16
 #define WGMMA_TYPES "k16.f32.bf16.bf16"
 #else
@@ -11,11 +13,8 @@
 #endif
 #define WGMMA_TRANSPOSES(operands) ", " operands
 
-namespace {
-
 struct Format {
   static constexpr int kStepDepth = kBox; /* the terms of a sum in one box */
-  static constexpr bool kAlwaysKMajor = false;
 
   /* The shared memory that an epilogue may use for each of an item's columns, and rows. */
   static constexpr int kBytesPerCol = 2, kBytesPerRow = 0;

@@ -46,8 +46,8 @@ struct Tiling {
     return {down, across, ceil_div(down, bands), item_cols, side_by_side};
   }
 
-  /* The first item of a ticket. Every other band runs right to left, starting on warm columns. */
-  DEVICE Item item(int product, uint32_t ticket) const {
+  /* A block's item of a ticket. Every other band runs right to left, starting on warm columns. */
+  DEVICE Item item(int product, uint32_t ticket, int rank = 0) const {
     const uint32_t band_index = ticket / (band * across);
     const uint32_t within = ticket % (band * across);
     const uint32_t top = band_index * band;
@@ -55,28 +55,35 @@ struct Tiling {
     const auto row = static_cast<int>(top + (within % height));
     const auto col =
         static_cast<int>(band_index % 2 ? across - 1 - (within / height) : within / height);
-    return side_by_side ? Item{product, row * kItemRows, 2 * col * item_cols}
-                        : Item{product, 2 * row * kItemRows, col * item_cols};
-  }
-
-  DEVICE Item partner(const Item &first) const {
-    return side_by_side ? Item{first.product, first.row, first.col + item_cols}
-                        : Item{first.product, first.row + kItemRows, first.col};
+    return side_by_side ? Item{product, row * kItemRows, ((2 * col) + rank) * item_cols}
+                        : Item{product, ((2 * row) + rank) * kItemRows, col * item_cols};
   }
 };
 
 #if !LAYER_EXPERTS
 template <int kCount> struct Work {
   Tiling tilings[kCount]; /* unused ones have no tickets */
+  int steps[kCount];      /* of an item's main loop */
   uint32_t *counter;
   uint32_t last_ticket; /* one per item pair, plus one per cluster that says stop */
 #if LAYER_SUMS_BESIDE
   bool follows_sums; /* so its operands are ready, and the kernel before writes none */
 #endif
+
+  /* A warp's other lanes get zero. The counter wraps to zero after the last ticket. */
+  DEVICE uint32_t draw() const { return threadIdx.x % 32 ? 0 : atomicInc(counter, last_ticket); }
+
+  DEVICE Item item(uint32_t ticket, int rank) const {
+#pragma unroll 1
+    for (int product = 0; product < kCount; ticket -= tilings[product++].tickets()) {
+      if (ticket < tilings[product].tickets()) return tilings[product].item(product, ticket, rank);
+    }
+    return {-1, 0, 0};
+  }
 };
 
-/* The first block's producer tells both blocks their next item. One slot is enough: it draws again
- * only when it has queued a whole item, which is longer than the ring, so everyone has begun it. */
+/* Holds a block's next item. One slot is enough: the one after is sent only when more steps of it
+ * have been queued than the ring holds, so everyone has begun it. */
 struct Mailbox {
   uint32_t parity = 0;
 
@@ -90,23 +97,6 @@ struct Mailbox {
                       remote_barrier);
   }
 
-  template <int kCount> static DEVICE void draw(const Work<kCount> &work) {
-    uint32_t ticket = atomicInc(work.counter, work.last_ticket); /* wraps to zero after the last */
-#pragma unroll 1
-    for (int product = 0; product < kCount; product++) {
-      const Tiling &tiling = work.tilings[product];
-      if (ticket < tiling.tickets()) {
-        const Item first = tiling.item(product, ticket);
-        send(0, first);
-        send(1, tiling.partner(first));
-        return;
-      }
-      ticket -= tiling.tickets();
-    }
-    send(0, Item{-1, 0, 0});
-    send(1, Item{-1, 0, 0});
-  }
-
   DEVICE Item receive() {
     ptx::barrier_wait(barrier(), parity);
     parity ^= 1;
@@ -114,6 +104,35 @@ struct Mailbox {
     return {uniform(mail.x), uniform(mail.y), uniform(mail.z)};
   }
 };
+
+/* A warp of the first block draws for both, when its producer is this many steps from the end of an
+ * item. A cluster that drew much earlier would take more than its share. */
+constexpr int kDrawSteps = 4;
+
+/* Called as an item nears its end. Products overloads it. */
+template <class Job> DEVICE void prefetch(const Job & /*job*/, const Item & /*item*/) {}
+
+template <class Job> DEVICE void send_items(const Job &job, uint32_t ticket) {
+  for (Item ending{-1, 0, 0};; ticket = job.work.draw()) {
+    const int rank = ptx::lane() % kClusterSize;
+    const Item item = job.work.item(uniform(ticket), rank);
+    if (ptx::lane() < kClusterSize) Mailbox::send(rank, item);
+    if (ending) prefetch(job, ending);
+    if (!item) return;
+    ending = item;
+    ptx::wait_for_other_warp();
+  }
+}
+
+template <class Job> DEVICE void produce_items(const Job &job, Mailbox &mailbox) {
+  Producer producer;
+  while (const Item item = mailbox.receive()) {
+    const int before =
+        max(kStages + 1, job.work.steps[item.product] - kDrawSteps); /* see Mailbox */
+    if (ptx::cluster_rank() == 0) producer.draws_at = producer.ring.count + before;
+    job.produce(producer, item);
+  }
+}
 
 #endif
 constexpr int kThreads = 32 * (kConsumerWarps + 4);
@@ -130,6 +149,11 @@ template <class Job> DEVICE void feed_ring(const Job &job, Mailbox &mailbox, int
  * wait_for_previous_grid() before it touches the workspace or a result, but may multiply the
  * caller's inputs at once, which fills that kernel's last wave. */
 template <class Job> DEVICE void run_block(const Job &job) {
+  const int warp = uniform(threadIdx.x / 32);
+#if !LAYER_EXPERTS
+  const bool draws = warp == kConsumerWarps + 2 && ptx::cluster_rank() == 0;
+  const uint32_t ticket = draws ? job.work.draw() : 0;
+#endif
   if (threadIdx.x == 0) {
 #if LAYER_EXPERTS
     Ring::init(Job::kGathers ? kLanes * kGatherWarps : 0);
@@ -148,7 +172,6 @@ template <class Job> DEVICE void run_block(const Job &job) {
 #else
   Mailbox mailbox;
 #endif
-  const int warp = uniform(threadIdx.x / 32);
   if (warp >= kConsumerWarps) {
     ptx::shrink_registers<24>();
 #if LAYER_EXPERTS
@@ -158,16 +181,9 @@ template <class Job> DEVICE void run_block(const Job &job) {
       /* In this order, so that no more than two kernels ever overlap. */
       ptx::wait_for_previous_grid();
       ptx::admit_next_grid();
-    } else if (warp == kConsumerWarps) {
-      Producer producer;
-      for (;;) {
-        if (ptx::cluster_rank() == 0 && ptx::elect()) Mailbox::draw(job.work);
-        __syncwarp();
-        const Item item = mailbox.receive();
-        if (!item) break;
-        job.produce(producer, item);
-      }
     }
+    if (warp == kConsumerWarps) produce_items(job, mailbox);
+    if (draws) send_items(job, ticket);
 #endif
   } else {
     ptx::grow_registers<240>();
@@ -200,6 +216,9 @@ struct Products;
 /* Starts a call. Each kernel leaves its counter at zero again. */
 inline const char *begin_on_hopper(const tilemlp_queue *queue) {
   state_of(queue).fused_launches = 0;
+#if LAYER_FP8
+  state_of(queue).follows_cast = false;
+#endif
 #if LAYER_SUMS_BESIDE
   state_of(queue).running_sum = nullptr;
 #endif
@@ -234,20 +253,9 @@ template <class Job> const char *launch_job(const tilemlp_queue *queue, Job &job
   job.work.last_ticket = tickets + clusters - 1;
 #endif
 
-  cudaLaunchAttribute attributes[2] = {};
-  attributes[0].id = cudaLaunchAttributeClusterDimension;
-  attributes[0].val.clusterDim = {kClusterSize, 1, 1};
-
-  /* A call's first kernel must not overlap the caller's. Nor may blocks that start early take the
-   * multiprocessors that the caller reserved. */
-  attributes[1].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[1].val.programmaticStreamSerializationAllowed = nth > 0 && !state.shares_card;
-
-  cudaLaunchConfig_t config = launch_config(queue, clusters * kClusterSize, kThreads);
-  config.dynamicSmemBytes = kSharedBytes;
-  config.attrs = attributes;
-  config.numAttrs = 2;
-  return launch(config, hopper_kernel<Job>, job);
+  /* A call's first kernel must not overlap the caller's. */
+  return launch({queue, clusters * kClusterSize, kThreads, nth > 0, kClusterSize, kSharedBytes},
+                hopper_kernel<Job>, job);
 }
 
 } // namespace

@@ -111,6 +111,11 @@ struct Producer {
   Ring ring;
 #if LAYER_EXPERTS
   bool left_is_gathered; /* by other warps, so that the panels here are only the right ones */
+#else
+  uint32_t draws_at = 0; /* the count at which it asks for the next item */
+#endif
+#if LAYER_FP8
+  uint32_t tables = 0; /* of scales, fetched so far */
 #endif
 
   /* Fills a stage: the left panel, then the right ones side by side. */
@@ -125,6 +130,9 @@ struct Producer {
       ((load_panel(to, panels, step * kStepDepth), to += panels.boxes * kBoxBytes), ...);
     }
     ring.count++;
+#if !LAYER_EXPERTS
+    if (ring.count == draws_at) ptx::wake_other_warp();
+#endif
   }
 
   DEVICE void load_panel(uint32_t to, const Panel &panel, int k) const {
@@ -155,8 +163,8 @@ struct Producer {
 
 /* ---- Consumer ---- */
 
-/* Tells the compiler that the whole warp has this value, so that it may use a uniform register. */
-DEVICE int uniform(uint32_t value) { return static_cast<int>(__shfl_sync(~0U, value, 0)); }
+/* Moves a value that the whole warp has to a uniform register. */
+DEVICE int uniform(uint32_t value) { return static_cast<int>(__reduce_or_sync(~0U, value)); }
 
 /* wgmma's name for one part of a step of some boxes. Groups of eight box rows are always 1024 bytes
  * apart. */
@@ -215,7 +223,7 @@ struct Consumer {
 
   /* sums = the next `steps` stages, multiplied. The tensor cores work on their own, so between
    * steps the threads run the epilogue of the item before, a slice at a time. That hides its
-   * arithmetic, and spreads its memory traffic over the loop. A warpgroup can queue less than a
+   * arithmetic, and spreads its memory traffic over the loop. A warpgroup can queue only one
    * step ahead, so the two take turns: while one is in a slice, the other has the tensor cores. */
   template <bool kLeftKMajor, bool kRightKMajor, int kCount, class Epilogue>
   DEVICE void multiply(float (&sums)[kCount], int steps, Epilogue &epilogue) {
@@ -229,7 +237,7 @@ struct Consumer {
     for (int slice = 0; slice < Epilogue::kSlices; slice++) {
       const unsigned turn = (2 * slice) + 1 + (warp / 4);
       epilogue.prepare_slice(slice);
-      run_until(static_cast<int>(turn * steps / ((2 * Epilogue::kSlices) + 1)));
+      run_until(static_cast<int>(ceil_div(turn * steps, 2U * Epilogue::kSlices)));
       epilogue.run_slice(*this, slice);
     }
     run_until(steps);

@@ -1,8 +1,12 @@
 /* Sums of products with no activation: Y, or dX and the weights' gradients in one launch. */
 #pragma once
 
+#include "cuda/sm90/batches.cuh"
 #include "cuda/sm90/sum.cuh"
 
+#if LAYER_KERNEL_WIDTH < 256 || LAYER_ADDS_WIDTH
+#include "cuda/sm90/widths.cuh"
+#endif
 #if LAYER_FP8
 #include "cuda/sm90/fp8/sum.cuh"
 #endif
@@ -12,13 +16,16 @@
 
 namespace {
 
-/* The width of the items of a result that is `hidden` wide. */
-constexpr int kHiddenCols = LAYER_KERNEL_WIDTH;
-
 template <bool kLeft, bool kRight, int kWidth> struct Kind {
   static constexpr bool kLeftKMajor = kLeft, kRightKMajor = kRight;
   static constexpr int kCols = kWidth;
 };
+
+template <bool kLeft, bool kRight, int kWidest, class Body>
+DEVICE void with_width(int cols, Body body) {
+  if (kNarrowCols < kWidest && cols == kNarrowCols) return body(Kind<kLeft, kRight, kNarrowCols>{});
+  body(Kind<kLeft, kRight, kWidest>{});
+}
 
 struct Products {
   struct Operands {
@@ -36,22 +43,19 @@ struct Products {
 
   /* wgmma's shape and transposes are immediates, so each kind of product has its own loops. */
   template <class Body> DEVICE void with_kind(const Item &item, Body body) const {
+    const int cols = work.tilings[item.product].item_cols;
+#if LAYER_FP8
+    with_width<true, true, kItemCols>(cols, body); /* its copies are all K-major */
+#else
     const Operands &from = operands[item.product];
-    if constexpr (Format::kAlwaysKMajor) {
-      if (kHiddenCols != kItemCols && work.tilings[item.product].item_cols == kHiddenCols) {
-        body(Kind<true, true, kHiddenCols>{});
-      } else {
-        body(Kind<true, true, kItemCols>{});
-      }
-    } else if (from.left_k_major && from.right_k_major) {
-      body(Kind<true, true, kHiddenCols>{});
+    if (from.left_k_major && from.right_k_major) {
+      with_width<true, true, kHiddenCols>(cols, body);
     } else if (from.left_k_major) {
-      body(Kind<true, false, kHiddenCols>{});
-    } else if (kHiddenCols != kItemCols && work.tilings[item.product].item_cols == kHiddenCols) {
-      body(Kind<false, false, kHiddenCols>{});
+      with_width<true, false, kHiddenCols>(cols, body);
     } else {
-      body(Kind<false, false, kItemCols>{});
+      with_width<false, false, kItemCols>(cols, body);
     }
+#endif
   }
 
   template <class K, bool kSideBySide>
@@ -96,7 +100,7 @@ struct Products {
     ItemScales scales;
 #endif
     while (const Item item = mailbox.receive()) {
-      const int steps = operands[item.product].terms * operands[item.product].term_steps;
+      const int steps = work.steps[item.product];
       const Destination &to = destinations[item.product];
       const Corner corner = Corner::of(consumer, item);
       with_kind(item, [&](auto kind) {
@@ -116,12 +120,12 @@ struct Products {
       });
       epilogue.to = Cursor::of(to, corner);
     }
-    epilogue.prepare_drain();
     consumer.drain(epilogue);
   }
 
   /* A product's terms are equally deep and lie the same way. */
-  const char *fill(const tilemlp_queue *queue, int index, const tilemlp_product &product) {
+  const char *fill(const tilemlp_queue *queue, int index, const Batch &batch) {
+    const tilemlp_product &product = *batch.product;
     Operands &from = operands[index];
     for (int i = 0; i < product.terms; i++) {
       TRY(map_operand(queue, product.left[i], &from.left[i]));
@@ -130,21 +134,15 @@ struct Products {
 #if LAYER_ADAPTER
     TRY(adapters.fill(queue, index, product));
 #endif
-    const auto needed = static_cast<int>(ceil_div<int64_t>(product.left[0].cols, kStepDepth));
-    from.term_steps = ceil_div(padded_steps(needed * product.terms), product.terms);
+    from.term_steps = batch.steps / product.terms;
     from.terms = product.terms;
     from.left_k_major = !product.left[0].transposed;
     from.right_k_major = product.right[0].transposed;
-
-    /* A ticket's items go side by side only where that wastes fewer of them. */
-    const tilemlp_matrix &out = product.sum.out;
-    const int cols = out.cols == LAYER_HIDDEN ? kHiddenCols : kItemCols;
-    const Tiling upright = Tiling::of(out.rows, out.cols, cols);
-    const Tiling abreast = Tiling::of(out.rows, out.cols, cols, true);
-    work.tilings[index] = abreast.tickets() < 0.95 * upright.tickets() ? abreast : upright;
+    work.tilings[index] = batch.tiling;
+    work.steps[index] = batch.steps;
     Destination &to = destinations[index];
     to.sum = product.sum;
-    to.item_cols = cols;
+    to.item_cols = batch.tiling.item_cols;
 #if LAYER_BIAS
     to.bias = static_cast<const Element *>(product.bias);
 #endif
@@ -156,16 +154,33 @@ struct Products {
   }
 };
 
-/* The deepest products go first, and the shallow ones fill the gaps at the end. */
+/* Brings what an item is added to into L2. Even and odd lanes have the two blocks' items. Otherwise
+ * the last items' epilogues, which have no loop to hide in, would all ask memory for it at once. */
+DEVICE void prefetch(const Products &job, const Item &item) {
+  const Destination &to = job.destinations[item.product];
+  const tilemlp_sum &sum = to.sum;
+  const int part = ptx::lane() / kClusterSize;
+  const int col = item.col + (part % 8 * kPatchCols);
+  if (!sum.add || sum.fp32 || col >= sum.out.cols || col >= item.col + to.item_cols) return;
+#pragma unroll 1
+  for (int row = item.row + (part / 8); row < item.row + kItemRows && row < sum.out.rows;
+       row += 2) {
+    ptx::prefetch(at(sum.out, row, col));
+    if (sum.read_carry && part % 2 == 0) ptx::prefetch(sum.carry + (row * sum.carry_stride) + col);
+  }
+}
+
 inline const char *multiply_on_hopper(const tilemlp_queue *queue, const tilemlp_product *products,
                                       int count) {
-  const auto depth = [&](int i) { return products[i].left[0].cols * products[i].terms; };
-  Products job{};
-  for (int i = 0; i < count; i++) {
-    int ahead = 0;
-    for (int j = 0; j < count; j++) ahead += depth(j) > depth(i) || (depth(j) == depth(i) && j < i);
-    TRY(job.fill(queue, ahead, products[i]));
+  Batches batches{};
+  for (const tilemlp_product *next = products; next < products + count; next++) {
+    batches.add(Batch::of(*next, next->sum.out.cols == LAYER_HIDDEN ? kHiddenCols : kItemCols));
   }
+#if LAYER_KERNEL_WIDTH < 256 || LAYER_ADDS_WIDTH
+  choose_widths(batches, state_of(queue).multiprocessors / kClusterSize);
+#endif
+  Products job{};
+  for (int i = 0; i < batches.count; i++) TRY(job.fill(queue, i, batches.of[i]));
   return launch_job(queue, job);
 }
 

@@ -70,6 +70,12 @@ template <int kCount> DEVICE void grow_registers() {
 }
 
 /* ---- Barriers ---- */
+#if !LAYER_EXPERTS
+
+/* Two warps meet at named barrier 1. */
+DEVICE void wait_for_other_warp() { asm volatile("barrier.sync 1, 64;"); }
+DEVICE void wake_other_warp() { asm volatile("barrier.arrive 1, 64;"); }
+#endif
 
 DEVICE void barrier_init(uint32_t barrier, uint32_t arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");

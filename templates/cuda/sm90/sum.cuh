@@ -133,16 +133,6 @@ struct SumEpilogue {
     if (to.has(Cursor::kReadCarry)) start_carry = *to.carry_at(slice);
   }
 
-  /* With no steps between the slices, each would wait for memory in turn. */
-  DEVICE void prepare_drain() const {
-#pragma unroll 2
-    for (int slice = 0; slice < kSlices; slice++) {
-      if (!to.has(1U << slice) || !to.adds_to_16_bits()) continue;
-      ptx::prefetch(to.out_at<Element>(slice));
-      if (to.has(Cursor::kReadCarry)) ptx::prefetch(to.carry_at(slice));
-    }
-  }
-
   /* An element has one owner, so adding without waiting still gives the same bits every run. */
   DEVICE void store_fp32(int slice, const float (&values)[kChunk]) const {
     float *out = to.out_at<float>(slice);

@@ -91,6 +91,7 @@ const char *launch_over_units(const tilemlp_queue *queue, const tilemlp_product 
   TRY(job.operands.fill(queue, products));
   job.out = *pointwise;
   job.work.tilings[0] = Tiling::of(pointwise->rows, pointwise->units, Job::Factor::kUnits);
+  job.work.steps[0] = kHiddenSteps;
   return launch_job(queue, job);
 }
 #endif

@@ -56,7 +56,7 @@ template <uint32_t kPick> DEVICE uint32_t pick_bytes(float low, float high) {
 
 #if LAYER_KERNEL_WIDTH == 128
 DEFINE_WGMMA(128, "%64, %65", "%66", "%67, %68")
-#elif LAYER_KERNEL_WIDTH == 192
+#elif LAYER_KERNEL_WIDTH == 192 || LAYER_ADDS_WIDTH
 DEFINE_WGMMA(192, "%96, %97", "%98", "%99, %100")
 #elif LAYER_KERNEL_WIDTH == 224
 DEFINE_WGMMA(224, "%112, %113", "%114", "%115, %116")

@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kNormThreads)
 
 inline const char *adapt_norms(const tilemlp_queue *queue, const tilemlp_adapted_norms *job) {
   const dim3 grid(blocks_allowed(queue, ceil_div<int64_t>(job->outer.cols, kNormThreads)));
-  return launch(launch_config(queue, grid, kNormThreads), adapt_norms_kernel, *job);
+  return launch({queue, grid, kNormThreads}, adapt_norms_kernel, *job);
 }
 
 } // namespace

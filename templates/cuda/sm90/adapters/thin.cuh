@@ -174,18 +174,12 @@ struct ThinLaunch {
   const char *start(void (*kernel)(Argument), int64_t blocks, int block_threads, int shared_bytes,
                     const Argument &argument) const {
     State &state = state_of(queue);
-    cudaLaunchAttribute early{};
-    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early.val.programmaticStreamSerializationAllowed =
-        state.fused_launches > 0 && !state.shares_card;
+    Grid grid{queue, dim3(blocks), dim3(block_threads), state.fused_launches > 0};
+    grid.shared_bytes = shared_bytes;
 
     /* The kernels on either side may overlap, so they must go on taking turns at the counters. */
     state.fused_launches = std::max(state.fused_launches, 1U);
-    cudaLaunchConfig_t config = launch_config(queue, blocks, block_threads);
-    config.dynamicSmemBytes = shared_bytes;
-    config.attrs = &early;
-    config.numAttrs = 1;
-    return launch(config, kernel, argument);
+    return launch(grid, kernel, argument);
   }
 
   const char *run() const {

@@ -19,9 +19,11 @@ template <bool kTransposed, int kBlocks> struct Team {
   static constexpr int kRows = kTransposed ? 64 : kSlab;
   static constexpr int kRowsEach = kTransposed ? 2 : 1;
   static constexpr int kLanesEach = 32 * kRowsEach / kRows; /* neighbours that share their rows */
-  static constexpr int kSpansAtOnce = kBlocks * kCastWarps * kLanesEach;
 
   using PerRow = float[kRowsEach];
+
+  static DEVICE int warps() { return static_cast<int>(blockDim.x / 32); }
+  static DEVICE int spans_at_once() { return kBlocks * warps() * kLanesEach; }
 
   static DEVICE int own_row() {
     return static_cast<int>(threadIdx.x % 32 / kLanesEach * kRowsEach);
@@ -38,7 +40,7 @@ template <bool kTransposed, int kBlocks> struct Team {
   }
 
   static DEVICE int first_span() {
-    const unsigned warp = (blockIdx.x % kBlocks * kCastWarps) + (threadIdx.x / 32);
+    const unsigned warp = (blockIdx.x % kBlocks * warps()) + (threadIdx.x / 32);
     return static_cast<int>((warp * kLanesEach) + (threadIdx.x % kLanesEach));
   }
 
@@ -56,7 +58,7 @@ template <bool kTransposed, int kBlocks> struct Team {
     __syncthreads();
     if (threadIdx.x < kRows) {
       float all = 0;
-      for (const float *of_warp : by_warp) all = combine(all, of_warp[threadIdx.x]);
+      for (int warp = 0; warp < warps(); warp++) all = combine(all, by_warp[warp][threadIdx.x]);
       by_block[threadIdx.x] = all;
     }
     if constexpr (kBlocks > 1) {
@@ -73,19 +75,16 @@ template <bool kTransposed, int kBlocks> struct Team {
     for (int i = 0; i < kRowsEach; i++) mine[i] = by_block[own_row() + i];
   }
 
-  template <class... Params, class... Args>
-  static const char *over(const tilemlp_queue *queue, int64_t rows, void (*kernel)(Params...),
-                          const Args &...args) {
-    cudaLaunchAttribute cluster{};
-    cluster.id = cudaLaunchAttributeClusterDimension;
-    cluster.val.clusterDim = {kBlocks, 1, 1};
+  static Grid over(const tilemlp_queue *queue, const tilemlp_matrix &m, bool starts_early) {
     const int64_t teams =
-        ceil_div<int64_t>(ceil_div<int64_t>(rows, kAlignment) * kAlignment, kRows);
+        ceil_div<int64_t>(ceil_div<int64_t>(m.rows, kAlignment) * kAlignment, kRows);
     const int64_t blocks = blocks_allowed(queue, teams * kBlocks) / kBlocks * kBlocks;
-    cudaLaunchConfig_t config = launch_config(queue, blocks, kCastThreads);
-    config.attrs = &cluster;
-    config.numAttrs = kBlocks > 1;
-    return launch(config, kernel, args...);
+
+    /* Short rows get few warps, with two spans for each thread. Then more blocks are at work. */
+    const int64_t wanted =
+        kTransposed ? kCastWarps : ceil_div<int64_t>(m.cols, 2 * kLanesEach * kAlignment);
+    return {queue, dim3(blocks), dim3(32 * std::clamp<int64_t>(wanted, 1, kCastWarps)),
+            starts_early, kBlocks};
   }
 };
 
@@ -149,8 +148,8 @@ template <bool kTransposed, class Own> DEVICE void cast_rows(const tilemlp_cast 
   typename Own::PerRow largest = {};
   int span = 0;
   for (int term = 0; term < cast.terms; term++) {
-#pragma unroll(kTransposed ? 1 : 2)
-    for (span = Own::first_span(); span < spans; span += Own::kSpansAtOnce) {
+#pragma unroll(kTransposed ? 1 : 4)
+    for (span = Own::first_span(); span < spans; span += Own::spans_at_once()) {
       const Span<kTransposed> in(cast.from[term], cast.depth_scales[term], row, span * kAlignment);
 #pragma unroll
       for (int i = 0; i < Own::kRowsEach * kAlignment; i++) {
@@ -167,10 +166,10 @@ template <bool kTransposed, class Own> DEVICE void cast_rows(const tilemlp_cast 
   for (int r = 0; r < Own::kRowsEach; r++) casts[r] = cast_for(scale_for(largest[r]));
 
   /* Backwards, since what was read last is likeliest to be cached. */
-  const int last_span = span - Own::kSpansAtOnce;
-  for (int term = cast.terms - 1; term >= 0; term--) {
+  const int last_span = span - Own::spans_at_once();
+  for (int term = cast.terms; term-- > 0;) {
 #pragma unroll 1
-    for (span = last_span; span >= 0; span -= Own::kSpansAtOnce) {
+    for (span = last_span; span >= 0; span -= Own::spans_at_once()) {
       const Span<kTransposed> in(cast.from[term], cast.depth_scales[term], row, span * kAlignment);
 #pragma unroll
       for (int r = 0; r < Own::kRowsEach; r++) {
@@ -192,14 +191,22 @@ __global__ void __launch_bounds__(kCastThreads, 2)
     cast_kernel(const __grid_constant__ tilemlp_cast cast) {
   using Own = Team<kTransposed, kBlocks>;
   if constexpr (kHasWgmma) {
+    ptx::admit_next_grid();
     Own::for_my_rows(cast.from[0].rows, [&](int row) { cast_rows<kTransposed, Own>(cast, row); });
+
+    /* Whoever waits for this kernel then waits for the casts before it too. */
+    if (blockIdx.x == 0) ptx::wait_for_previous_grid();
   }
 }
 
+/* No cast reads what another writes, so those in a row overlap. */
 template <bool kTransposed, int kBlocks>
 const char *launch_cast(const tilemlp_queue *queue, const tilemlp_cast &cast) {
-  return Team<kTransposed, kBlocks>::over(queue, cast.from[0].rows,
-                                          cast_kernel<kTransposed, kBlocks>, cast);
+  State &state = state_of(queue);
+  const Grid grid = Team<kTransposed, kBlocks>::over(queue, cast.from[0], state.follows_cast);
+  TRY(launch(grid, cast_kernel<kTransposed, kBlocks>, cast));
+  state.follows_cast = true;
+  return nullptr;
 }
 
 /* The terms of a cast have one shape and lie the same way. */
@@ -219,7 +226,7 @@ DEVICE void sum_some_rows(const tilemlp_row_sum &job, int row) {
   Own::PerRow total = {};
 #pragma unroll 2
   for (int col = Own::first_span() * kAlignment; col < in.cols;
-       col += Own::kSpansAtOnce * kAlignment) {
+       col += Own::spans_at_once() * kAlignment) {
     const auto codes = bit_cast<Chunk>(*codes_at(in, row, col));
 #pragma unroll
     for (int i = 0; i < kAlignment / 2; i++) {
@@ -241,7 +248,7 @@ __global__ void __launch_bounds__(kCastThreads)
 }
 
 inline const char *sum_rows(const tilemlp_queue *queue, const tilemlp_row_sum *job) {
-  return Team<false, 1>::over(queue, job->in.rows, sum_rows_kernel, *job);
+  return launch(Team<false, 1>::over(queue, job->in, false), sum_rows_kernel, *job);
 }
 #endif
 

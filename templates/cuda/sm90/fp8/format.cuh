@@ -14,7 +14,6 @@ constexpr int kAlignment = TILEMLP_FP8_ALIGNMENT, kSlab = TILEMLP_FP8_SLAB;
 
 struct Format {
   static constexpr int kStepDepth = 2 * kBox; /* the terms of a sum in one box */
-  static constexpr bool kAlwaysKMajor = true; /* the summed direction is the contiguous one */
 
   /* The shared memory for the scales of each of an item's columns, and rows. */
   static constexpr int kBytesPerCol = 4, kBytesPerRow = 4;

@@ -73,18 +73,4 @@ struct Quad {
   }
 };
 
-/* Stores the encoded quads of a warp's 16 tokens by 16 columns in whichever copies are wanted. */
-DEVICE void store_pieces(const tilemlp_matrix &by_tokens, const tilemlp_matrix &transposed,
-                         uint32_t token, uint32_t col, uint32_t left, uint32_t right) {
-  const int lane = ptx::lane();
-  const auto store = [&](const tilemlp_matrix &copy, uint32_t row, uint32_t depth, uint2 codes) {
-    uint32_t *upper = in_piece<uint32_t, 32>(copy, row / kSlab, depth / kAlignment, lane);
-    ptx::store_if(copy.data, upper, codes.x);
-    ptx::store_if(copy.data, upper + (copy.stride * kSlab / sizeof *upper), codes.y);
-  };
-  store(by_tokens, token, col,
-        {__byte_perm(left, right, 0x6240), __byte_perm(left, right, 0x7351)});
-  store(transposed, col, token, {ptx::transpose(left), ptx::transpose(right)});
-}
-
 } // namespace

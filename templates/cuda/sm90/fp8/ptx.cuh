@@ -39,6 +39,15 @@ DEVICE void store_if(bool stores, uint4 *to, uint4 value) {
                "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(uint32_t{stores}));
 }
 
+/* Adds its bytes to those that `barrier` expects. */
+DEVICE void copy_bytes_async(uint32_t to, const void *from, uint32_t bytes, uint32_t barrier) {
+  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%3], %2;\n"
+               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1], %2, [%3];" ::"r"(to),
+               "l"(from), "r"(bytes), "r"(barrier)
+               : "memory");
+}
+
 DEVICE float2 load_shared_floats(uint32_t from) {
   float2 two;
   asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];"

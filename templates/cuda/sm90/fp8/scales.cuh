@@ -79,15 +79,18 @@ inline const char *load_scale_kernels() {
   return load(scale_tokens_kernel);
 }
 
+/* A fused kernel fetches its scales without waiting, so it must not start beside these two. */
 inline const char *scale_units(const tilemlp_queue *queue, const tilemlp_scales *units) {
-  TRY(launch(launch_config(queue, 1, kLargestThreads), largest_unit_kernel, *units));
+  state_of(queue).fused_launches = 0;
+  TRY(launch({queue, 1, kLargestThreads}, largest_unit_kernel, *units));
   const dim3 grid(blocks_allowed(queue, units->count * RUNGS / kScaleThreads));
-  return launch(launch_config(queue, grid, kScaleThreads), scale_units_kernel, *units);
+  return launch({queue, grid, kScaleThreads}, scale_units_kernel, *units);
 }
 
 inline const char *scale_tokens(const tilemlp_queue *queue, const tilemlp_scales *tokens) {
+  state_of(queue).fused_launches = 0;
   const dim3 grid(blocks_allowed(queue, ceil_div<int64_t>(tokens->count, kScaleThreads)));
-  return launch(launch_config(queue, grid, kScaleThreads), scale_tokens_kernel, *tokens);
+  return launch({queue, grid, kScaleThreads}, scale_tokens_kernel, *tokens);
 }
 
 } // namespace

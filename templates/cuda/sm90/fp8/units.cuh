@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/sm90/epilogue.cuh"
-#include "cuda/sm90/fp8/activate.cuh"
+#include "cuda/sm90/fp8/places.cuh"
 
 #if LAYER_ADAPTER
 #include "cuda/sm90/adapters/scaled_terms.cuh"
@@ -38,7 +38,9 @@ template <int kWeights, int kEach> struct Factor {
   ItemScales scales;
 #endif
 
-  static DEVICE void produce(Producer &producer, const Operands &from, const Item &item) {
+  template <class Fetch>
+  static DEVICE void produce(Producer &producer, const Operands &from, const Item &item,
+                             Fetch with_last_step) {
     const Panel tokens{&from.tokens, item.row, kLeftBoxes, true, false};
     const auto weight = [&](int i) {
       return Panel{&from.weights[i], item.col * kColsPerUnit, kItemCols / kWeights / kBox, true,
@@ -46,6 +48,7 @@ template <int kWeights, int kEach> struct Factor {
     };
 #pragma unroll 1
     for (int step = 0; step < kHiddenSteps; step++) {
+      if (step == kHiddenSteps - 1) with_last_step();
       if constexpr (kWeights == 2) {
         producer.load_step(step, tokens, weight(0), weight(1));
       } else {
@@ -95,108 +98,143 @@ template <Role kRole> struct UnitsJob {
   using Multiplied = std::conditional_t<kProjects, Projection, Backprojection>;
 
   typename Multiplied::Operands operands;
-  SliceScales::Sources sources;
+  Table::Sources sources;
   tilemlp_pointwise out;
+  Copies copies;
+  int64_t kept_apart; /* the fragments from the first projection's kept values to the second's */
   Work<1> work;
 
-  DEVICE uint4 *kept_at(int side, const Place &here) const {
-    return fragment_at(out.pre[LAYER_PAIRED ? 0 : side], here.row,
-                       Codes::first_column(here.col, side));
-  }
+  /* A warp's fragments of an item in memory: the G and U that are kept, or else dA. */
+  struct Fragments {
+    static constexpr bool kKept = kRole == Role::kActivate || kRole == Role::kKeptGrad;
+    static constexpr int kCount = kKept ? kSides : 1;
 
-  /* The warp's fragments of dA fill the four pieces that it will write dG and dU to. */
-  DEVICE uint4 *value_grad_at(const Place &here) const {
-    const int lane = ptx::lane();
-    tilemlp_matrix half = out.value_grad_halves[0];
-    if (lane >= kAlignment) half.data = out.value_grad_halves[1].data;
-    return codes_at(half, here.row + (lane % kAlignment), Codes::first_column(here.col, 0));
-  }
+    uint4 *first = nullptr;
+    int units = 0; /* that the result has from there on */
 
-  /* What a slice needs from memory waits in the warp's scratch, since there are no registers left
-   * for it: its scales, then the fragments that this kernel does not multiply. */
+    static DEVICE Fragments of(const tilemlp_pointwise &out, const Corner &corner) {
+      const int col = first_column(corner.col, 0);
+      const int lane = ptx::lane();
+      Fragments all;
+      all.units =
+          corner.row < static_cast<int>(out.rows) ? static_cast<int>(out.units) - corner.col : 0;
+      if constexpr (kKept) {
+        all.first = fragment_at(out.pre[0], corner.row, col);
+      } else {
+        /* dA fills the four pieces that the warp will write dG and dU to. */
+        tilemlp_matrix half = out.value_grad_halves[0];
+        if (lane >= kAlignment) half.data = out.value_grad_halves[1].data;
+        all.first = codes_at(half, corner.row + (lane % kAlignment), col);
+      }
+      return all;
+    }
+
+    DEVICE uint4 *at(const UnitsJob &job, int unit, int side) const {
+      const int spans = first_column(unit, side) / kAlignment;
+      return first + (side * job.kept_apart) + (spans * (kKept ? 32 : kSlab));
+    }
+  };
+
+  /* The fragments that this kernel does not multiply wait in the lower half of the consumers'
+   * scratch, since there are no registers left for them. */
   struct Epilogue {
-    static constexpr int kSlices = Multiplied::kSlices, kAhead = 2;
+    static constexpr int kSlices = Multiplied::kSlices;
+    static constexpr int kInboxBytes = kWarpScratchBytes / 2;
+    static constexpr int kAhead = kDerives ? kInboxBytes / (Fragments::kCount * kPatchBytes) : 0;
 
     /* Sixteen copies of the activation would overflow the instruction cache. */
     static constexpr int kUnroll = kRole == Role::kBackproject ? kSlices : 8;
 #if LAYER_ADAPTER
-    static constexpr int kLaterCopies = kRole == Role::kBackproject ? 0 : kAhead;
+    static constexpr int kLaterCopies = kAhead;
 #endif
-    static constexpr int kSlotBytes = kWarpScratchBytes / kAhead;
-    static_assert(SliceScales::kBytes + (kSides * kPatchBytes) <= kSlotBytes);
 
     const UnitsJob &job;
     Multiplied factor{};
     Corner corner{}, next{}; /* of the held item, and of the one being multiplied */
+    uint32_t items = ~0U;    /* before the held one */
+    Fragments fragments{};
+    SliceScales scales{};
+    CodePlaces places{};
+    int units = 0; /* that the result has from the corner on */
 
-    DEVICE Place place(int slice) const {
-      if (slice < kSlices) return {corner.row, corner.col + (slice * kAlignment)};
-      return {next.row, next.col + ((slice - kSlices) * kAlignment)};
-    }
-
-    static DEVICE SliceScales slot(const Consumer &consumer, int slice) {
-      return {consumer.scratch() + (slice % kAhead * kSlotBytes)};
-    }
-
-    static DEVICE uint32_t inbox(const SliceScales &slot, int index) {
-      return slot.address + SliceScales::kBytes + (index * kPatchBytes) + (16 * ptx::lane());
+    DEVICE uint32_t inbox(int slice, int side) const {
+      const int slot = (slice % kAhead * Fragments::kCount) + side;
+      return shared_base() + kScratchOffset + (threadIdx.x / 32 * kInboxBytes) +
+             (slot * kPatchBytes) + (16 * (threadIdx.x % 32));
     }
 
     /* Commits a group even if it is empty, so that a slice's is always kAhead from the end. */
-    DEVICE void fetch(const Consumer &consumer, int slice) const {
-      if (kRole == Role::kBackproject) return;
-      const Place there = place(slice);
-      const SliceScales to = slot(consumer, slice);
-      __syncwarp();
-      const bool exists = there.inside(job.out.rows, job.out.units);
-      to.fetch(exists, job.sources, there.row, there.col);
-      if (kRole == Role::kRecomputedGrad) {
-        ptx::copy_16_bytes_async_if(exists, inbox(to, 0), job.value_grad_at(there));
-      }
+    DEVICE void fetch(const Consumer & /*consumer*/, int slice) {
+      if constexpr (kDerives) {
+        if (slice % kSlices == 0) fragments = Fragments::of(job.out, slice ? next : corner);
+        const int unit = slice % kSlices * kAlignment;
 #pragma unroll
-      for (int side = 0; side < (kRole == Role::kKeptGrad ? kSides : 0); side++) {
-        ptx::copy_16_bytes_async_if(exists, inbox(to, side), job.kept_at(side, there));
+        for (int side = 0; side < Fragments::kCount; side++) {
+          ptx::copy_16_bytes_async_if(unit < fragments.units, inbox(slice, side),
+                                      fragments.at(job, unit, side));
+        }
+        ptx::commit_copies();
       }
-      ptx::commit_copies();
     }
 
-    DEVICE void store(const SliceScales &scales, const Place &here, uint4 (&pre)[kSides],
-                      uint4 value_grad) const {
-      if constexpr (kRole == Role::kBackproject) {
-        *job.value_grad_at(here) = value_grad;
-        return;
+    DEVICE void prepare_slice(int slice) {
+      if (slice > 0) return;
+      const Fragments own = Fragments::of(job.out, corner);
+      units = own.units;
+      if (!kDerives) fragments = own;
+      scales = SliceScales::of(Table::of_item(items++), corner.row % kItemRows);
+      places = CodePlaces::of(job.copies, job.out.rows, corner.row, corner.col);
+    }
+
+    /* Forward stores the fragments that it keeps, and backward reads the other side's. */
+    DEVICE void exchange(int slice, uint4 (&pre)[kSides], uint4 &value_grad) const {
+      const int unit = slice * kAlignment;
+      if constexpr (kDerives) {
+        ptx::wait_for_copies<kAhead - 1>();
+        __syncwarp(); /* before any lane writes over another's dA */
       }
-      ptx::wait_for_copies<kAhead - 1>();
-      __syncwarp();
-      if (kRole == Role::kRecomputedGrad) value_grad = ptx::load_shared(inbox(scales, 0));
 #pragma unroll
-      for (int side = 0; side < kSides; side++) {
-        if (kRole == Role::kKeptGrad) pre[side] = ptx::load_shared(inbox(scales, side));
-        if (kRole == Role::kActivate) {
-          ptx::store_if(job.out.pre[0].data, job.kept_at(side, here), pre[side]);
+      for (int side = 0; side < Fragments::kCount; side++) {
+        if constexpr (kDerives) {
+          (kProjects ? value_grad : pre[side]) = ptx::load_shared(inbox(slice, side));
+        } else {
+          ptx::store_if(unit < units && job.out.pre[0].data, fragments.at(job, unit, side),
+                        pre[side]);
         }
       }
-      const Codes codes =
-          kDerives ? Codes::activate_grad(pre, value_grad, scales) : Codes::activate(pre, scales);
-      codes.store(job.out, here.row, here.col, kDerives);
     }
 
-    DEVICE void prepare_slice(int /*slice*/) const {}
-
     DEVICE void run_slice(const Consumer &consumer, int slice) {
+      const int unit = scales.unit = slice * kAlignment;
       uint4 pre[kSides] = {};
       uint4 value_grad{};
       factor.take(kProjects ? pre : &value_grad);
-      const Place here = place(slice);
-      if (here.inside(job.out.rows, job.out.units)) {
-        store(slot(consumer, slice), here, pre, value_grad);
+      if (kRole == Role::kBackproject) {
+        ptx::store_if(unit < units, fragments.at(job, unit, 0), value_grad);
+        return;
       }
+      if (slice == 0 && !kDerives) scales.load_tokens(2);
+      exchange(slice, pre, value_grad);
+      Codes codes{};
+#pragma unroll
+      for (int half = 0; half < 2; half++) {
+        if (kDerives) {
+          /* The fewer registers a kernel has to spare, the more often it reads these. */
+          if (half == 0 || kRole == Role::kKeptGrad) scales.load_tokens(3);
+          codes.activate_grad(half, pre, value_grad, scales);
+        } else {
+          codes.activate(half, pre, scales);
+        }
+      }
+      places.store(job.copies, unit < units, unit, codes, kDerives);
       fetch(consumer, slice + kAhead);
     }
   };
 
   DEVICE void produce(Producer &producer, const Item &item) const {
-    Multiplied::produce(producer, operands, item);
+    Multiplied::produce(producer, operands, item, [&] {
+      if (kRole != Role::kBackproject) sources.fetch(producer, out, item, Multiplied::kUnits);
+    });
   }
 
   DEVICE void consume(Consumer &consumer, Mailbox &mailbox) const {
@@ -210,9 +248,13 @@ template <Role kRole> struct UnitsJob {
                             const tilemlp_pointwise *pointwise) {
     UnitsJob job{};
     TRY(job.operands.fill(queue, products));
-    job.sources = SliceScales::Sources::of(*pointwise, kDerives);
+    job.sources = Table::Sources::of(*pointwise, kDerives);
+    job.copies = Copies::of(*pointwise);
+    job.kept_apart = static_cast<uint4 *>(pointwise->pre[LAYER_PROJECTIONS - 1].data) -
+                     static_cast<uint4 *>(pointwise->pre->data);
     job.out = *pointwise;
     job.work.tilings[0] = Tiling::of(pointwise->rows, pointwise->units, Multiplied::kUnits);
+    job.work.steps[0] = kHiddenSteps;
     return launch_job(queue, job);
   }
 };
