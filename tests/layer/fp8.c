@@ -77,12 +77,28 @@ static void tokens_units_and_features_of_very_different_sizes(void **state) {
   problem_free(&p);
 }
 
+/* Leaves one element for each index of the rank, and no two in a row or column. */
+static void thin_out_factor(problem *p, int slot) {
+  const tilemlp_shape shape = p->shapes[slot];
+  const bool is_a = (slot - TILEMLP_GATE_A) % 2 == 0;
+  for (int64_t i = 0; i < slot_count(p, slot); ++i) {
+    const int64_t row = i / shape.cols, col = i % shape.cols;
+    const bool stays = is_a ? col == row * 7 % shape.cols : row == col * 7 % shape.rows;
+    const tilemlp_dtype dtype = input_dtype(p, slot);
+    store_element(p->inputs[slot], dtype, i,
+                  stays ? 8 * load_element(p->inputs[slot], dtype, i) : 0);
+  }
+}
+
 /* CBLAS orders a sum by its place in the matrix. Here no code is small, so that G, U and dA are
- * exact in fp32 in any order. */
+ * exact in fp32 in any order. An adapter's sums are rounded to 16 bits too, and have one term. */
 static problem coarse_problem(void) {
   problem p = problem_draw(fp8_layer(), TOKENS, 0, 24);
   for (int slot = 0; slot < SLOTS; ++slot) {
-    if (is_factor(slot)) continue;
+    if (is_factor(slot)) {
+      thin_out_factor(&p, slot);
+      continue;
+    }
     const double size = slot < PARAM_SLOTS ? 1 / sqrt((double)p.layer->hidden) : 1;
     for (int64_t i = 0; i < slot_count(&p, slot); ++i) {
       const double sign = load_element(p.inputs[slot], p.layer->dtype, i);
