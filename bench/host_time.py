@@ -24,13 +24,13 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Work = Callable[[nn.Module], object]
 
 
-def twins(has_adapters: bool) -> tuple[nn.Module, nn.Module]:
+def twins(has_adapters: bool, keep: str | None = None) -> tuple[nn.Module, nn.Module]:
     plain = tilemlp.MLP(HIDDEN, UNITS, device=DEVICE)
     tilemlp.unpatch(plain)
     if has_adapters:
         inject_adapter_in_model(LoraConfig(r=8, target_modules=r".*_proj"), plain)
     patched = copy.deepcopy(plain)
-    tilemlp.patch(patched)
+    tilemlp.patch(patched, keep=keep)
     return patched, plain
 
 
@@ -39,8 +39,8 @@ def forward_only(x: Tensor, module: nn.Module) -> None:
         module(x)
 
 
-def step(x: Tensor, module: nn.Module) -> None:
-    torch.autograd.grad(module(x), [x, *(p for p in module.parameters() if p.requires_grad)], x)
+def step(x: Tensor, dy: Tensor, module: nn.Module) -> None:
+    torch.autograd.grad(module(x), [x, *(p for p in module.parameters() if p.requires_grad)], dy)
 
 
 def microseconds(work: Work, module: nn.Module) -> float:
@@ -66,13 +66,15 @@ def main() -> int:
     torch.set_num_threads(1)
     token = torch.randn(1, 1, HIDDEN, device=DEVICE)
     few = torch.randn(1, 4, HIDDEN, device=DEVICE, requires_grad=True)
+    training = partial(step, few, torch.randn_like(few))
     print(f"{f'microseconds, on {DEVICE}':<36}{'patched':>10}{'unpatched':>12}{'ratio':>8}")
     decoding = []
     for has_adapters in (False, True):
         modules, suffix = twins(has_adapters), ", with LoRA" * has_adapters
         decoding.append(compare(f"decoding a token{suffix}", partial(forward_only, token), modules))
         compare(f"forward of 4 tokens{suffix}", partial(forward_only, few), modules)
-        compare(f"step of 4 tokens{suffix}", partial(step, few), modules)
+        compare(f"step of 4 tokens{suffix}", training, modules)
+        compare(f"step, keeping all{suffix}", training, twins(has_adapters, "all"))
     return int(max(decoding) > DECODING_GOAL)
 
 

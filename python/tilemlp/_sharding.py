@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import _composable_state
 
+from tilemlp import _lookup
+
 FLAT_PARAMETER = "_flat_param"  # FSDP1's storage behind the weights, which no forward reads
 
 _FSDP_MODULES = ("FSDPModule", "FullyShardedDataParallel")
@@ -57,7 +59,7 @@ def weight_of(layer: Any, x: Tensor) -> Tensor:
     gradient tells FSDP that this call's backward is over.
     """
     if not is_unit(layer):
-        return layer.weight
+        return _lookup.parameter(layer, "weight")
     inner = unwrapped(layer)
     vars(inner)["forward"] = lambda zero: inner.weight + zero
     try:

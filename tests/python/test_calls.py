@@ -151,6 +151,14 @@ def test_tied_weights_stay_tied():
     assert support.paths_taken(report) == {"generated"}
 
 
+def test_an_input_that_outlived_a_transform():
+    leaked, x = [], tokens(9)
+    torch.func.grad(lambda x: (leaked.append(2 * x), x.sum())[1])(x)
+    model, plain, report = twins(Gated())
+    assert_same({"y": model(leaked[0])}, {"y": plain(2 * x)})
+    assert support.paths_taken(report) == {"generated"}
+
+
 def test_a_bias_on_only_one_layer():
     layers = nn.Linear(HIDDEN, UNITS), nn.GELU("tanh"), nn.Linear(UNITS, HIDDEN, bias=False)
     model, plain, report = twins(nn.Sequential(*layers))

@@ -107,6 +107,39 @@ def test_a_change_after_patch_is_followed(monkeypatch, change):
         assert getattr(model.forward.__self__.finding.formula, "activation", None) != "silu"
 
 
+class Doubling(nn.Linear):
+    @property
+    def weight(self):
+        return 2 * self._parameters["weight"]
+
+
+def hide_weight(layer):
+    """As FSDP1 and `weight_norm` do, though they also take the parameter away."""
+    vars(layer)["weight"] = 2 * layer.weight.detach()
+
+
+TO_A_LAYER = {
+    "new weight": lambda m: setattr(m.up, "weight", nn.Parameter(2 * m.up.weight.detach())),
+    "new data": lambda m: setattr(m.up.weight, "data", 2 * m.up.weight.data),
+    "transposed data": lambda m: setattr(m.up.weight, "data", m.up.weight.data.T.contiguous().T),
+    "attribute before the weight": lambda m: hide_weight(m.up),
+    "property before the weight": lambda m: setattr(m.up, "__class__", Doubling),
+    "frozen weight": lambda m: m.up.requires_grad_(False),
+    "tied weights": lambda m: setattr(m.up, "weight", m.gate.weight),
+    "hook": lambda m: m.up.register_forward_hook(lambda _, x, y: 2 * y),
+}
+
+
+@pytest.mark.parametrize("change", TO_A_LAYER)
+def test_a_change_to_a_layer_after_a_step_is_followed(change):
+    model, plain, _ = twins(Gated(), keep="all")
+    x = tokens(9)
+    step(model, x)
+    for one in (model, plain):
+        TO_A_LAYER[change](one)
+    assert_same(step(model, x), step(plain, x))
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("change", ["forward", "class attribute"])
 def test_a_change_behind_super_is_followed(monkeypatch, change, compiled):

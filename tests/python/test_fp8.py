@@ -257,6 +257,8 @@ def test_the_function_refuses_too(units, dtype, words):
 @pytest.mark.parametrize("card", [(8, 0), (8, 9), (10, 0)])
 def test_other_cards_are_refused(monkeypatch, card):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: card)
+    uncached = generated._find_device_obstacle.__wrapped__  # a real device keeps its capability
+    monkeypatch.setattr(generated, "_find_device_obstacle", uncached)
     monkeypatch.setattr(generated, "is_plain", lambda _: True)  # only a fake can be on that card
     with torch._subclasses.FakeTensorMode():
         x = torch.empty(16, 16, dtype=BF16, device="cuda")

@@ -24,9 +24,8 @@ def describe(layers: Sequence[Any]) -> list[str]:
     return words + ["NF4"] * nf4.is_4bit(lora.base_of(layers[0]))
 
 
-def form_of(formula: Formula, layers: Sequence[Any], dtype: torch.dtype, fp8: bool) -> Form:
-    """With no adapter, as when they are disabled or merged. `with_factors` adds them."""
-    down = lora.base_of(layers[-1])
+def form_of(formula: Formula, down: Any, dtype: torch.dtype, fp8: bool) -> Form:
+    """From the last base layer, as if adapters were off. `with_factors` adds them."""
     units = down.in_features if nf4.is_4bit(down) else 0
     order = children.weight_order(down)
     assert order is not None
@@ -59,8 +58,8 @@ def run(
     bases = [lora.base_of(layer) for layer in layers]
     is_4bit, nf4_scales = nf4.is_4bit(bases[0]), []
     own_type = nf4.compute_type(bases[0], x.dtype) if is_4bit else x.dtype
-    autocast = autograd.autocast_type(x.device)
-    form = form_of(formula, layers, autocast or own_type, policy.fp8)
+    autocast = autograd.autocast_type(x)
+    form = form_of(formula, bases[-1], autocast or own_type, policy.fp8)
     adapters = [lora.adapter_of(layer) for layer in layers]
     if (
         x.dtype == torch.float32 != form.dtype

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
-from tilemlp import _sharding
+from tilemlp import _lookup, _sharding
 from tilemlp._patching import lora, nf4, subclasses
 from tilemlp._patching.formula import Formula
 from tilemlp._paths import generated, parallel
@@ -39,32 +39,46 @@ def layers(module: nn.Module, formula: Formula) -> list[Any]:
     return found
 
 
+def _are_stock(linears: Sequence[nn.Module]) -> bool:
+    """Whether all are `nn.Linear` itself, so that what holds for one's class holds for all."""
+    for layer in linears:  # noqa: SIM110 (a generator costs more than the loop)
+        if type(layer) is not nn.Linear:
+            return False
+    return True
+
+
 def is_adapted(linears: Sequence[nn.Module]) -> bool:
     """Whether any is one of PEFT's LoRA layers, or of bitsandbytes' 4-bit ones."""
-    return any(lora.is_lora(layer) or nf4.is_4bit(layer) for layer in linears)
+    return not _are_stock(linears) and any(lora.is_lora(one) or nf4.is_4bit(one) for one in linears)
 
 
 def _is_intercepted(part: nn.Module, is_ours: Callable[[Any], bool] = parallel.is_style) -> bool:
     """By anything but ZeRO-3, and the hooks of a linear layer whose work we see to ourselves."""
     if part._backward_hooks or part._backward_pre_hooks:
         return True
-    own = [part.forward] if "forward" in part.__dict__ else []
-    if not (own or part._forward_pre_hooks or part._forward_hooks):
+    if not (part._forward_pre_hooks or part._forward_hooks or "forward" in part.__dict__):
         return False
+    own = [part.forward] if "forward" in part.__dict__ else []
     hooks = [*part._forward_pre_hooks.values(), *part._forward_hooks.values()]
     others = own + [hook for hook in hooks if not _sharding.is_zero3_hook(hook)]
     return not all(isinstance(part, nn.Linear) and is_ours(one) for one in others)
 
 
+def _is_pytorchs(hook: object) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("torch.")
+
+
 def _has_global_hooks() -> bool:
     """PyTorch's own only observe, and a profiler should not change what it measures."""
-    hooks = [
-        *every_module._global_forward_pre_hooks.values(),
-        *every_module._global_forward_hooks.values(),
-        *every_module._global_backward_pre_hooks.values(),
-        *every_module._global_backward_hooks.values(),
-    ]
-    return not all(str(getattr(hook, "__module__", "")).startswith("torch.") for hook in hooks)
+    for table in (
+        every_module._global_forward_pre_hooks,
+        every_module._global_forward_hooks,
+        every_module._global_backward_pre_hooks,
+        every_module._global_backward_hooks,
+    ):
+        if table and not all(_is_pytorchs(hook) for hook in table.values()):
+            return True
+    return False
 
 
 def _first_intercepted(parts: Iterable[tuple[str, nn.Module]]) -> str | None:
@@ -78,24 +92,27 @@ def _is_never_ours(_: object) -> bool:
     return False
 
 
-def _adapter_obstacle(name: str, layer: Any, training: bool) -> str | None:
+def _adapter_obstacle(name: str, layer: Any, base: Any, training: bool) -> str | None:
     """A tensor-parallel plan counts as a hook here, since the kernels cannot split these layers."""
-    base = lora.base_of(layer)
     if nf4.is_4bit(base) and (problem := nf4.obstacle(base)):
         return f"{name} {problem}"
-    if problem := lora.obstacle(layer, training):
-        return f"{name} has {problem}"
     called: list[Any] = [(layer, _is_never_ours), (base, _is_never_ours)]
     if adapter := lora.adapter_of(layer):
+        if problem := lora.obstacle(layer, adapter, training):
+            return f"{name} has {problem}"
         called.append((adapter.dropout, _is_never_ours))
         for factor in (adapter.a, adapter.b):
-            called += [(part, _sharding.is_fsdp_hook) for part in factor.modules()]
-    if any(_is_intercepted(part, is_ours) for part, is_ours in called):
-        return f"{name} has a hook, or a forward of its own"
+            for part in factor.modules() if factor._modules else [factor]:
+                called.append((part, _sharding.is_fsdp_hook))
+    for part, is_ours in called:
+        if _is_intercepted(part, is_ours):
+            return f"{name} has a hook, or a forward of its own"
     return None
 
 
 def _layer_obstacle(names: Sequence[str], linears: Sequence[Any], training: bool) -> str | None:
+    if _are_stock(linears) and weight_order(linears[0]):
+        return None
     bases = [lora.base_of(layer) for layer in linears]
     orders = [weight_order(base) for base in bases]
     for name, base, order in zip(names, bases, orders, strict=True):
@@ -108,15 +125,17 @@ def _layer_obstacle(names: Sequence[str], linears: Sequence[Any], training: bool
     kinds = [nf4.is_4bit(base) and nf4.compute_type(base, torch.float32) for base in bases]
     if any(kind != kinds[0] for kind in kinds):
         return "only some of its layers are 4-bit, or they compute in different types"
-    for name, layer in zip(names, linears, strict=True):
-        if problem := _adapter_obstacle(name, layer, training):
+    for name, layer, base in zip(names, linears, bases, strict=True):
+        if problem := _adapter_obstacle(name, layer, base, training):
             return problem
     return None
 
 
-def obstacle(module: nn.Module, formula: Formula, training: bool = False) -> str | None:
+def obstacle(
+    module: nn.Module, formula: Formula, linears: Sequence[Any], training: bool
+) -> str | None:
     """Why the children must really be called. `training` asks as if every dropout were on."""
-    if problem := _layer_obstacle(formula.linears, layers(module, formula), training):
+    if problem := _layer_obstacle(formula.linears, linears, training):
         return problem
     for name in formula.inner:
         dropout = module.get_submodule(name)
@@ -148,7 +167,8 @@ def params(linears: Sequence[Any]) -> tuple[list[Tensor], str]:
     """Of plain layers, in a bundle's order, and how the weights are stored."""
     order = weight_order(linears[0])
     assert order is not None
-    weights, biases = [layer.weight for layer in linears], [layer.bias for layer in linears]
+    weights = [_lookup.parameter(layer, "weight") for layer in linears]
+    biases = [_lookup.parameter(layer, "bias") for layer in linears]
     if weights[0].dim() == 3:  # gate and up, stacked on an axis of their own
         weights[0] = weights[0].flatten(0, 1)
         biases[0] = None if biases[0] is None else biases[0].flatten()

@@ -28,9 +28,6 @@ class Forward(replacement.Replacement):
 
     def prepare(self, device: str) -> None:
         super().prepare(device)
-        self.find_split()
-
-    def find_split(self) -> None:
         if formula := self.finding.formula:
             self._split = parallel.split_of(children.layers(self.module, formula), formula.layout)
 
@@ -46,15 +43,20 @@ class Forward(replacement.Replacement):
 
     def why_not_generated(self, training: bool = False) -> str | None:
         """As far as the modules tell. `training` asks as if the model were training."""
-        finding = self.finding
-        is_training = training or self.module.training
-        if finding.formula is None or (is_training and not finding.holds_in_training):
+        found = self._layers(training)
+        return found if isinstance(found, str) else None
+
+    def _layers(self, training: bool = False) -> list[Any] | str:
+        """The linear layers that the kernels can stand in for, or why they cannot."""
+        module, finding, formula = self.module, self.finding, self.finding.formula
+        if formula is None or (not finding.holds_in_training and (training or module.training)):
             return finding.reason
+        layers = children.layers(module, formula)
         if not torch.compiler.is_compiling():
-            self.find_split()
+            self._split = parallel.split_of(layers, formula.layout)
         if isinstance(self._split, str):
             return self._split
-        return children.obstacle(self.module, finding.formula, training)
+        return children.obstacle(module, formula, layers, training) or layers
 
     def why_not_tiled(self, tensors: list[Tensor]) -> str | None:
         if not self.finding.token_wise:
@@ -117,11 +119,11 @@ class Forward(replacement.Replacement):
 
     def _try_generated(self, x: Tensor) -> tuple[Tensor | None, str]:
         """The result, or why there is none."""
-        module, formula = self.module, self.finding.formula
-        problem = self.why_not_generated()
-        if problem is not None or formula is None:
-            return None, problem or ""
-        split, whole, layers = self._split, x, children.layers(module, formula)
+        module, formula, layers = self.module, self.finding.formula, self._layers()
+        if isinstance(layers, str):
+            return None, layers
+        assert formula is not None
+        split, whole = self._split, x
         calls = self.compiled_calls.on[str(x.device)] if torch.compiler.is_compiling() else None
         if children.is_adapted(layers):
             y = adapted.run(formula, layers, x, self.policy, calls)
@@ -133,9 +135,9 @@ class Forward(replacement.Replacement):
             whole = parallel.whole_input(split, x, layers[-1].weight.device_mesh)
         else:
             params, order = children.params(layers)
-        if problem := generated.obstacle([whole, *params], self.policy):
-            return None, problem
         inputs = [whole, *params]
+        if problem := generated.obstacle(inputs, self.policy):
+            return None, problem
         y = generated.run(inputs, formula.activation, formula.layout, order, self.policy, calls)
         if isinstance(split, parallel.Split):
             y = parallel.summed_result(split, y, layers[-1].weight.device_mesh)

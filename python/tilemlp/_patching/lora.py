@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from tilemlp import _sharding
+from tilemlp import _lookup, _sharding
 from tilemlp._patching import origin
 
 MAX_RANK = 256
@@ -18,6 +18,7 @@ class Adapter(NamedTuple):
     b: Any
     dropout: Any
     scale: float
+    active: list[str]  # its name, and those of any other adapters that are on
 
     @property
     def rank(self) -> int:
@@ -37,21 +38,20 @@ def is_lora(layer: nn.Module) -> bool:
 
 
 def base_of(layer: Any) -> Any:
-    return layer.base_layer if is_lora(layer) else layer
-
-
-def _active(layer: Any) -> list[str]:
-    if not is_lora(layer) or layer.disable_adapters or layer.merged:
-        return []
-    return [name for name in layer.active_adapters if name in layer.lora_A]
+    return layer._modules["base_layer"] if is_lora(layer) else layer
 
 
 def adapter_of(layer: Any) -> Adapter | None:
     """The first, which is the only one unless `obstacle` says otherwise."""
-    for name in _active(layer):
-        parts = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
-        return Adapter(*parts, layer.scaling[name])
-    return None
+    if not is_lora(layer) or layer.disable_adapters or layer.merged:
+        return None
+    tables = layer._modules  # as attributes, they would take several times as long to find
+    a, b, dropouts = tables["lora_A"], tables["lora_B"], tables["lora_dropout"]
+    active = [name for name in layer.active_adapters if name in a]
+    if not active:
+        return None
+    name = active[0]
+    return Adapter(a[name], b[name], dropouts[name], layer.scaling[name], active)
 
 
 def unmerge_if_disabled(layer: Any) -> None:
@@ -60,11 +60,9 @@ def unmerge_if_disabled(layer: Any) -> None:
         layer.unmerge()
 
 
-def obstacle(layer: Any, training: bool = False) -> str | None:
-    """What the layer has that is more than one plain adapter."""
-    adapter, names = adapter_of(layer), _active(layer)
-    if adapter is None:
-        return None
+def obstacle(layer: Any, adapter: Adapter, training: bool) -> str | None:
+    """What the layer has that is more than this one plain adapter."""
+    names = adapter.active
     if len(names) > 1:
         return f"{len(names)} active adapters"
     if layer.use_dora.get(names[0]):
@@ -74,7 +72,7 @@ def obstacle(layer: Any, training: bool = False) -> str | None:
     for factor in (_sharding.unwrapped(adapter.a), _sharding.unwrapped(adapter.b)):
         if type(factor).forward is not _LINEAR_FORWARD:
             return f"an adapter with a {type(factor).__name__} for a factor"
-        if factor.bias is not None:
+        if _lookup.parameter(factor, "bias") is not None:
             return "an adapter with a bias"
     if type(adapter.dropout) not in (nn.Dropout, nn.Identity):
         return f"an adapter with a {type(adapter.dropout).__name__} for its dropout"

@@ -55,7 +55,7 @@ def _bundles(
 
     sizes = linear_sizes(layers[-1])
     assert sizes is not None
-    plain = adapted.form_of(formula, layers, dtype, forward.policy.fp8)
+    plain = adapted.form_of(formula, base, dtype, forward.policy.fp8)
     adapters = [lora.adapter_of(layer) for layer in layers]
     factors = [factor.weight for one in adapters if one for factor in (one.a, one.b)]
     whole = adapted.with_factors(plain, [one.rank if one else 0 for one in adapters], factors)

@@ -197,6 +197,22 @@ def _without(values: dict[Path, Any], ignored: Collection[Path]) -> dict[Path, A
     }
 
 
+def _readings(found: dict[Any, dict[Path, Any]], children: Collection[str]) -> list[Any]:
+    """Each is a root, perhaps a child of it, what reads many values there, and what they were.
+
+    A child is slow to find as an attribute, so it is found once for all that lies beneath it.
+    """
+    groups: dict[tuple[Any, str | None], dict[str, Any]] = {}
+    for root, values in found.items():
+        for path, value in values.items():
+            child = path[0] if root is None and len(path) > 1 and path[0] in children else None
+            groups.setdefault((root, child), {})[".".join(path[1:] if child else path)] = value
+    return [
+        (root, child, operator.attrgetter(*values), operator.itemgetter(*values)(values))
+        for (root, child), values in groups.items()
+    ]
+
+
 class Premises:
     def __init__(
         self, module: nn.Module, forward: Callable[..., Any], ignored: Collection[Path] = ()
@@ -208,11 +224,7 @@ class Premises:
             if (kept := _without(values, ignored))
         }
         self._absent = tuple(search.absent)
-        self._readings = []
-        for root, values in self._found.items():
-            read = operator.attrgetter(*(".".join(path) for path in values))
-            expected = tuple(values.values())
-            self._readings.append((root, read, expected if len(values) > 1 else expected[0]))
+        self._readings = _readings(self._found, module._modules)
         self._traceable = tuple(
             (root, path, len(value.names) if isinstance(value, _Children) else value)
             for root, values in self._found.items()
@@ -229,8 +241,9 @@ class Premises:
 
     def hold(self, module: nn.Module) -> bool:
         try:
-            for root, read, expected in self._readings:
-                if read(module if root is None else root) != expected:
+            for root, child, read, expected in self._readings:
+                start = module if root is None else root
+                if read(getattr(start, child) if child else start) != expected:
                     return False
         except Exception:  # an attribute is gone, or is now something that cannot be compared
             return False

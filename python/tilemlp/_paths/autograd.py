@@ -16,6 +16,8 @@ from torch.utils import _python_dispatch
 
 Grads = Sequence[Tensor | None]
 
+_NO_CONTEXT = contextlib.nullcontext()
+
 
 class Step(Protocol):
     """One call of a block. `saved` is the same list in both passes, though maybe recomputed."""
@@ -58,6 +60,10 @@ class TiledMLP(torch.autograd.Function):
         return (None, None, *grads, *[None] * (len(wanted) - len(grads)))
 
 
+# Function.apply without its Python half, which serves torch.func. No transform comes this far.
+_apply = super(torch.autograd.Function, TiledMLP).apply  # type: ignore[misc]
+
+
 def wanted_grads(inputs: Sequence[Tensor]) -> list[bool]:
     is_on = torch.is_grad_enabled()
     return [is_on and tensor.requires_grad for tensor in inputs]
@@ -71,7 +77,8 @@ def save(saved: Sequence[Tensor]) -> Tensor | None:
 
 def record(step: Step, saved: Sequence[Tensor]) -> Tensor:
     """Runs `step` forward, and later backward for those of `saved` that require a gradient."""
-    return TiledMLP.apply(step, save(saved), *saved)
+    # A tensor that has outlived a transform is still in its wrapper.
+    return _apply(step, save(saved), *map(torch._C._functorch.unwrap_if_dead, saved))
 
 
 @contextlib.contextmanager
@@ -86,7 +93,7 @@ def only_modes(modes: Sequence[Any]) -> Iterator[None]:
 def outside_selective_checkpoint() -> contextlib.AbstractContextManager[None]:
     """Its policy would hold every tile's products, which backward computes again regardless."""
     if not torch._C._len_torch_dispatch_stack():
-        return contextlib.nullcontext()
+        return _NO_CONTEXT
     modes = _python_dispatch._get_current_dispatch_mode_stack()
     return only_modes([one for one in modes if type(one).__module__ != "torch.utils.checkpoint"])
 
@@ -104,6 +111,6 @@ def is_inside_a_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def autocast_type(device: torch.device) -> torch.dtype | None:
-    kind = device.type
+def autocast_type(x: Tensor) -> torch.dtype | None:
+    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type  # `type` is slow
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None

@@ -1,21 +1,22 @@
 """The generated path: a bundle under autograd, and under torch.compile."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tilemlp import _capi as capi
 from tilemlp import _sharding
 from tilemlp._paths import autograd, operators
 from tilemlp._paths.constants import NONE, Constants
 from tilemlp._paths.kernels import FP8_GRAIN, Kernels, kernels_for
-from tilemlp._paths.layer import DTYPES, WEIGHTS, Form
+from tilemlp._paths.layer import DTYPES, PLAIN_TYPES, WEIGHTS, Form
 from tilemlp._policy import Policy, Size, read_policy
 
 
-@dataclass
+@dataclass(slots=True)
 class _Step:
     """What is saved is x, the parameters and, with `keep`, a buffer for G and U.
 
@@ -46,24 +47,23 @@ class _Step:
 
 def is_plain(tensor: Tensor) -> bool:
     """Not quantised, sharded or otherwise more than the memory that it points to."""
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided
+
+
+@functools.cache
+def _find_device_obstacle(device: torch.device, fp8: bool) -> str | None:
+    is_cuda = device.type == "cuda" and not torch.version.hip
+    card = torch.cuda.get_device_capability(device) if is_cuda else None
+    if device.type != "cpu" and (card is None or card < (8, 0)):
+        return f"there are no kernels for {device}, only for CPUs and CUDA cards from sm_80"
+    if fp8 and card and card != (9, 0):
+        return f"FP8 needs a Hopper card (sm_90), but {device} is sm_{card[0]}{card[1]}"
+    return None
 
 
 @torch.compiler.assume_constant_result
-def _has_kernels(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
-    return device.type == "cpu"
-
-
-@torch.compiler.assume_constant_result
-def _why_no_fp8_kernels(device: torch.device) -> str | None:
-    if device.type != "cuda":
-        return None
-    major, minor = torch.cuda.get_device_capability(device)
-    if (major, minor) == (9, 0):
-        return None
-    return f"FP8 needs a Hopper card (sm_90), but {device} is sm_{major}{minor}"
+def _device_obstacle(device: torch.device, fp8: bool = False) -> str | None:
+    return _find_device_obstacle(device, fp8)
 
 
 def fp8_size_obstacle(sizes: Sequence[int]) -> str | None:
@@ -76,7 +76,7 @@ def fp8_size_obstacle(sizes: Sequence[int]) -> str | None:
 def _fp8_obstacle(x: Tensor, dtype: torch.dtype, sizes: Sequence[int]) -> str | None:
     if dtype == torch.float32:
         return "FP8 needs bf16 or fp16 around it, but x is fp32: cast the model, or use autocast"
-    return fp8_size_obstacle(sizes) or _why_no_fp8_kernels(x.device)
+    return fp8_size_obstacle(sizes) or _device_obstacle(x.device, fp8=True)
 
 
 def obstacle(inputs: Sequence[Tensor], policy: Policy, form: Form | None = None) -> str | None:
@@ -85,20 +85,19 @@ def obstacle(inputs: Sequence[Tensor], policy: Policy, form: Form | None = None)
     NF4 weights need their `form`. Such layers cast x and the biases to the type of their choice.
     """
     x, codes = inputs[0], len(WEIGHTS[form.layout]) if form and form.nf4_units else 0
-    if not _has_kernels(x.device):
-        return f"there are no kernels for {x.device}, only for CPUs and CUDA cards from sm_80"
-    autocast = autograd.autocast_type(x.device)
+    if problem := _device_obstacle(x.device):
+        return problem
     for tensor in inputs[1 : 1 + codes]:
         if _sharding.is_distributed(tensor):
             return "a 4-bit weight is sharded"
     for tensor in [x, *inputs[1 + codes :]]:
-        if not isinstance(tensor, Tensor):
-            return f"it was given a {type(tensor).__name__} in place of a tensor"
         if not is_plain(tensor):
+            if not isinstance(tensor, Tensor):
+                return f"it was given a {type(tensor).__name__} in place of a tensor"
             return f"a tensor is a {type(tensor).__name__} with layout {tensor.layout}"
         if tensor.dtype not in DTYPES:
             return f"there are no kernels for {tensor.dtype}"
-        if tensor.dtype != x.dtype and autocast is None and not codes:
+        if tensor.dtype != x.dtype and not codes and autograd.autocast_type(x) is None:
             return f"x is {x.dtype} and a weight is {tensor.dtype}, without autocast"
     if form and form.dtype not in DTYPES:
         return f"there are no kernels for {form.dtype}"
@@ -107,7 +106,7 @@ def obstacle(inputs: Sequence[Tensor], policy: Policy, form: Form | None = None)
     if form and codes:
         return _fp8_obstacle(x, form.dtype, [x.shape[-1], form.nf4_units])
     sizes = [size for param in inputs[1:] for size in param.shape]
-    return _fp8_obstacle(x, autocast or x.dtype, sizes)
+    return _fp8_obstacle(x, autograd.autocast_type(x) or x.dtype, sizes)
 
 
 def stored_obstacle(params: Iterable[Tensor]) -> str | None:
@@ -144,7 +143,7 @@ def run(
     compiled_calls: Tensor | None = None,
 ) -> Tensor:
     """`inputs` is x, the weights from first to last, and their biases if any."""
-    dtype = autograd.autocast_type(inputs[0].device) or inputs[0].dtype
+    dtype = autograd.autocast_type(inputs[0]) or inputs[0].dtype
     form = Form(activation, layout, weight_order, dtype, policy.fp8)
     return run_form(inputs, form, policy, compiled_calls, NONE)
 

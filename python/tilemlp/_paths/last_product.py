@@ -32,7 +32,7 @@ class _GradientOnly(torch.autograd.Function):
 
 def _without_value(*tensors: Any) -> Tensor:
     x = tensors[0]
-    if (dtype := autograd.autocast_type(x.device)) and x.dtype != torch.float64:
+    if (dtype := autograd.autocast_type(x)) and x.dtype != torch.float64:
         tensors = tuple(None if tensor is None else tensor.to(dtype) for tensor in tensors)
     return _GradientOnly.apply(*tensors)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tilemlp import _capi as capi
 from tilemlp._capi import Param
@@ -14,6 +14,8 @@ DTYPES = {
     torch.float16: capi.Dtype.FP16,
     torch.bfloat16: capi.Dtype.BF16,
 }
+
+PLAIN_TYPES = (Tensor, nn.Parameter)
 
 # For each layout, its weights in the order that they are passed around.
 WEIGHTS = {

@@ -90,8 +90,8 @@ def _style(layer: nn.Module) -> _Style | None:
 
 def split_of(layers: Sequence[nn.Module], layout: str) -> Split | str | None:
     """None without tensor parallelism, and the reason if it is of a kind that we cannot follow."""
-    hooked = [layer for layer in layers if layer._forward_hooks or "forward" in vars(layer)]
-    if not any(any(_parts_of_style(layer)) for layer in hooked):
+    hooked = [layer for layer in layers if layer._forward_hooks or "forward" in layer.__dict__]
+    if not hooked or not any(any(_parts_of_style(layer)) for layer in hooked):
         return None
     *projections, down = map(_style, layers)
     first = projections[0]

@@ -37,10 +37,10 @@ def _thawed(params: Iterable[Tensor]) -> Iterator[None]:
 class Circumstances:
     """Autocast, the random state, and the module's attributes, tables and hooks."""
 
-    def __init__(self, device: torch.device, module: nn.Module | None) -> None:
-        self.device = device
-        self.autocast_type = autograd.autocast_type(device)
-        self.random_state = random_state(device)
+    def __init__(self, x: Tensor, module: nn.Module | None) -> None:
+        self.device = x.device
+        self.autocast_type = autograd.autocast_type(x)
+        self.random_state = random_state(x.device)
         self.holders, self.other_objects = state.held_by(module)
         self.module_state = state.Snapshot(self.holders)
 

@@ -54,7 +54,7 @@ def run(
     """`inputs` is x, then the parameters. `form` is the activation, layout and weight order."""
     if index.dtype == torch.int64:  # narrowing must not bring an index into range
         index = index.clamp(-1, MAX_EXPERTS)
-    dtype = autograd.autocast_type(inputs[0].device) or inputs[0].dtype
+    dtype = autograd.autocast_type(inputs[0]) or inputs[0].dtype
     everything = [*inputs, weights.float(), index.int()]
     whole = Form(*form, dtype, routed=True)
     return generated.run_form(everything, whole, policy, compiled_calls, NONE)

@@ -54,7 +54,7 @@ class Step:
         self.block, self.count, self.setting = block, count, setting
         self.trained = [tensor for tensor in block.tensors if tensor.requires_grad]
         self.has_grad_mode, self.wants_dx = torch.is_grad_enabled(), x.requires_grad
-        self.circumstances = Circumstances(x.device, block.module)
+        self.circumstances = Circumstances(x, block.module)
         self.trace: list[Call] = []  # of the first tile
 
     def _tiles(self, tensor: Tensor) -> tuple[Tensor, ...]:
@@ -131,7 +131,7 @@ class Step:
         assert watch is not None
         if effects.were_setting_up(watch):
             self.circumstances.rewind_random_state()
-            self.circumstances = Circumstances(tile.device, self.block.module)
+            self.circumstances = Circumstances(tile, self.block.module)
             effects.start_from(self.circumstances)
             again, watch, self.trace = self._value(tile, watched=True)
             assert watch is not None
