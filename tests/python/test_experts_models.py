@@ -51,9 +51,8 @@ def test_a_checkpointed_layer_does_not_run_its_experts_again(family, c_calls):
     assert [name for name, _ in c_calls] == ["forward"] * 2 + ["backward"] * 2
 
 
-@pytest.mark.parametrize(
-    ("family", "autocast"), [("qwen3_moe", False), ("qwen3_moe", True), ("gpt_oss", False)]
-)
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("autocast", [False, True])
 def test_bf16_is_as_exact_as_unpatched(family, autocast):
     dtype = torch.float32 if autocast else torch.bfloat16
     module = one_module(family).bfloat16().to(dtype)
@@ -64,6 +63,10 @@ def test_bf16_is_as_exact_as_unpatched(family, autocast):
     module, plain, report = twins(module)
     x, (index, weights) = tokens(300, dtype=torch.bfloat16).to(dtype), routing(300)
     exact = step(copy.deepcopy(plain).double(), x.double(), index, weights.double())
+    if family == "gpt_oss" and autocast:
+        # Its fp32 bias widens the product again. We round their sum, as nn.Linear would.
+        activate = plain._apply_gate
+        plain._apply_gate = lambda gate_up: activate(gate_up.bfloat16().float())
     with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
         assert_as_exact(step(module, x, index, weights), step(plain, x, index, weights), exact)
     assert paths_taken(report) == {"generated"}
