@@ -7,9 +7,9 @@
 #pragma float_control(precise, on)
 #pragma clang fp contract(off)
 #elif defined(__GNUC__)
-#pragma GCC optimize("no-fast-math", "no-trapping-math", "fp-contract=off")
-#pragma GCC optimize("no-unsafe-math-optimizations", "no-finite-math-only", "signed-zeros")
-#pragma GCC optimize("no-associative-math", "no-reciprocal-math")
+#pragma GCC optimize("no-fast-math", "no-unsafe-math-optimizations", "no-finite-math-only")
+#pragma GCC optimize("no-associative-math", "no-reciprocal-math", "signed-zeros", "fp-contract=off")
+#pragma GCC optimize("no-trapping-math") /* last, since the first line turns it on */
 #endif
 
 #endif

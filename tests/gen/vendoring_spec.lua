@@ -161,6 +161,39 @@ int main(void) {
   end)
 end)
 
+describe("the cpu target under GCC", function()
+  if not support.has("gcc") then
+    return pending("skipped: gcc is not on PATH")
+  end
+
+  it("has every simd loop vectorised, whichever functions the activation calls", function()
+    local scratch = support.scratch()
+    finally(function()
+      scratch:remove()
+    end)
+    local formula = "function(g, u) return max(min(erf(g), tanh(u)), sigmoid(g)) "
+      .. "+ log(2 + exp(u)) * softplus(g) end"
+    scratch:write("mlp.lua", support.spec('dtype = "bf16", bias = true, activation = ' .. formula))
+    scratch:succeeds("tilemlp generate mlp.lua -o b --target cpu --no-check")
+    local report = scratch:succeeds('make -C b CC=gcc CFLAGS="-O3 -fopt-info-vec-optimized"')
+
+    -- GCC names any one line of a loop, so each pragma is credited with the lines up to the next.
+    local loops, number = {}, 0
+    for line in scratch:read("b/mlp_cpu.c"):gmatch("(.-)\n") do
+      number = number + 1
+      if line == "#pragma omp simd" then
+        loops[#loops + 1] = { line = number }
+      elseif #loops > 0 and report:find("mlp_cpu%.c:" .. number .. ":%d+: optimized: loop vec") then
+        loops[#loops].is_vectorised = true
+      end
+    end
+    assert.is_true(#loops >= 2)
+    for _, loop in ipairs(loops) do
+      assert(loop.is_vectorised, "the loop at line " .. loop.line .. " is scalar")
+    end
+  end)
+end)
+
 describe("a trainer's own nvcc command", function()
   if not support.has("nvcc") then
     return pending("skipped: nvcc is not on PATH")
