@@ -7,7 +7,6 @@ as transformers has it, and then with Liger's norm, rotary embedding and chunked
 
 import argparse
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -19,6 +18,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from bench import rivals
+from bench.model_race import timed_step
 from bench.policy import parse_bytes
 from bench.shapes import LLAMA_1B
 
@@ -69,18 +69,11 @@ class Trainee:
             layer.mlp = mlp
         torch.manual_seed(length)
         ids = torch.randint(VOCABULARY, [1, length], device=self.model.device)
-        torch.cuda.synchronize()
-        torch.cuda.reset_peak_memory_stats()
-        start = time.perf_counter()
-        loss = self.model(ids, labels=ids, use_cache=False).loss
-        loss.backward()
-        torch.cuda.synchronize()
-        seconds = time.perf_counter() - start
-        self.peaks[length] = torch.cuda.max_memory_allocated()
-        grads = [param.grad.norm(dtype=torch.float32) for param in self.model.parameters()]
-        self.loss, self.grad_norm = loss.item(), torch.stack(grads).norm().item()
-        self.model.zero_grad()
-        return seconds
+        held = torch.cuda.memory_allocated()
+        taken = timed_step(self.model, ids)
+        self.peaks[length] = held + taken.peak
+        self.loss, self.grad_norm = taken.loss, taken.grad_norm
+        return taken.ms / 1e3
 
     def longest(self, cap: int) -> int:
         """A multiple of LENGTH_STEP that was seen to fit, where the next was seen not to.
