@@ -62,7 +62,7 @@ def main() -> int:
     model = build_model()
     ids = torch.randint(VOCABULARY, [2, options.length], device="cuda")
     steps = {name: partial(step, model, name, ids) for name in (UNPATCHED, OURS)}
-    speed, share = race(steps, UNPATCHED, options.rounds)
+    speed, share = race(steps, UNPATCHED, options)
     ratios = f"speed {speed:.3f} >= {SPEEDUP}, peak {share:.3f} <= {PEAK_SHARE}"
     return verdict(speed >= SPEEDUP and share <= PEAK_SHARE, ratios)
 

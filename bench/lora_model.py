@@ -61,7 +61,7 @@ def main() -> int:
     if options.tiled:
         contenders[LIGER] = mlps_like(model, liger.LigerTiledSwiGLUMLP)
     steps = {name: partial(step, model, mlps, ids) for name, mlps in contenders.items()}
-    speed, _ = race(steps, LIGER_UNTILED, options.rounds)
+    speed, _ = race(steps, LIGER_UNTILED, options)
     return verdict(speed >= SPEEDUP, f"speed {speed:.3f} >= {SPEEDUP} times {LIGER_UNTILED}")
 
 

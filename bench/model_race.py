@@ -38,7 +38,9 @@ def timed_step(model: Any, ids: Tensor, autocast: bool = False) -> Step:
     return Step(ms, peak, loss.item(), norm)
 
 
-def race(steps: Mapping[str, Callable[[], Step]], rival: str, rounds: int) -> tuple[float, float]:
+def race(
+    steps: Mapping[str, Callable[[], Step]], rival: str, options: argparse.Namespace
+) -> tuple[float, float]:
     """Prints a table. Returns our speed and our peak, as multiples of the rival's."""
     first = {name: step() for name, step in steps.items()}
     ours, theirs = first[OURS], first[rival]
@@ -46,12 +48,12 @@ def race(steps: Mapping[str, Callable[[], Step]], rival: str, rounds: int) -> tu
     if not all(abs(gap) <= AGREEMENT for gap in gaps):
         raise ArithmeticError(f"ours is {ours}, and that of {rival} is {theirs}")
     turns: dict[str, list[Step]] = {name: [] for name in steps}
-    for index in range(rounds):  # in turns, since a card's speed drifts
+    for index in range(options.rounds):  # in turns, since a card's speed drifts
         for name in sorted(steps, reverse=bool(index % 2)):
             turns[name].append(steps[name]())
 
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
-    print(f"{torch.cuda.get_device_name()}, {versions}")
+    print(f"{torch.cuda.get_device_name()}, {versions}, 2 x {options.length} tokens")
     print("| MLP | step, ms | peak, MiB | loss | gradient norm |\n" + "|---" * 5 + "|")
     times = {name: statistics.median(one.ms for one in taken) for name, taken in turns.items()}
     for name, (*_, last) in turns.items():
