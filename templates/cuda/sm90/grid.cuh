@@ -47,7 +47,7 @@ struct Tiling {
   }
 
   /* A block's item of a ticket. Every other band runs right to left, starting on warm columns. */
-  DEVICE Item item(int product, uint32_t ticket, int rank = 0) const {
+  DEVICE Item item(int product, uint32_t ticket, int rank) const {
     const uint32_t band_index = ticket / (band * across);
     const uint32_t within = ticket % (band * across);
     const uint32_t top = band_index * band;

@@ -33,10 +33,7 @@ template <class Job> struct Tickets {
     const Tiling pairs{down / 2, work.products * work.across, LAYER_KERNEL_BAND, 1, false};
     Item item{0, (down - 1) * kItemRows, (2 * static_cast<int>(ticket - pairs.tickets())) + rank};
     item.flags = Item::kAlone;
-    if (ticket < pairs.tickets()) {
-      item = pairs.item(0, ticket);
-      item.row += rank * kItemRows;
-    }
+    if (ticket < pairs.tickets()) item = pairs.item(0, ticket, rank);
     item.product = work.products > 1 && item.col >= work.across;
     item.col = (item.col - (item.product * work.across)) * Job::kCols;
     return item;
