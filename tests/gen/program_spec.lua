@@ -117,6 +117,37 @@ describe("the stages", function()
     assert.falsy(printed("precision"):find("e4m3"))
   end)
 
+  -- On Hopper those casts run beside the last launch of the tile before.
+  it("start an FP8 tile with casts whose copies no plain product reads", function()
+    local function operations(launches, found)
+      for _, launch in ipairs(launches) do
+        for _, operation in ipairs(launch.arguments and launch.arguments[1] or {}) do
+          found[#found + 1] = { kernel = launch.kernel, operation = operation }
+        end
+        operations(launch.otherwise or {}, operations(launch.body or {}, found))
+      end
+      return found
+    end
+    local variants = { "", "gated = false", 'bias = true, layout = "interleaved"' }
+    variants[#variants + 1] = 'weights = "nf4", adapter = { rank = 4 }'
+    for _, variant in ipairs(variants) do
+      local lowered = stages(FP8 .. ", " .. variant).allocate
+      for pass, launches in pairs(lowered.launches) do
+        local homes, early, starting = lowered.homes[pass], {}, true
+        for _, step in ipairs(operations(launches.tile, {})) do
+          starting = starting and step.kernel == "cast"
+          for _, name in ipairs(starting and step.operation.outputs or {}) do
+            early[homes[name] or name] = true
+          end
+          for _, term in ipairs(step.kernel == "multiply" and step.operation.terms or {}) do
+            assert.is_nil(early[homes[term[1]] or term[1]] or early[homes[term[2]] or term[2]])
+          end
+        end
+        assert.is_true(early.x_by_hidden)
+      end
+    end
+  end)
+
   it("fuse only where the target and the spec allow", function()
     local fused = "fused_activate: gate_product, up_product"
     support.contains(printed("fuse"), fused, "multiply: dx_product, gate_weight_grad_product")

@@ -31,7 +31,7 @@ struct State {
   bool follows_products; /* the last of those was of Products, but for sweeps that overlap it */
 #endif
 #if LAYER_FP8
-  bool follows_cast; /* the last kernel of all was a cast */
+  bool admits_cast; /* a cast may start beside the last kernel of all */
 #else
   cublasHandle_t cublas;
 #if LAYER_BIAS
@@ -82,20 +82,21 @@ struct Grid {
 template <class... Params, class... Args>
 const char *launch(const Grid &grid, void (*kernel)(Params...), const Args &...args) {
 #if LAYER_FP8
-  state_of(grid.queue).follows_cast = false;
+  state_of(grid.queue).admits_cast = false;
 #endif
-  cudaLaunchAttribute both[2] = {};
-  both[0].id = cudaLaunchAttributeClusterDimension;
-  both[0].val.clusterDim = {grid.cluster.x, grid.cluster.y, 1};
-  both[1].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  both[1].val.programmaticStreamSerializationAllowed = 1;
-  const unsigned clusters = grid.cluster.x * grid.cluster.y > 1;
+  auto *stream = static_cast<cudaStream_t>(grid.queue->stream);
+  cudaLaunchAttribute list[2] = {};
+  cudaLaunchConfig_t config{grid.blocks, grid.threads, grid.shared_bytes, stream, list, 0};
+  if (grid.cluster.x * grid.cluster.y > 1) {
+    list[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    list[config.numAttrs++].val.clusterDim = {grid.cluster.x, grid.cluster.y, 1};
+  }
 
   /* Blocks that start early would take the multiprocessors that the caller reserved. */
-  const unsigned early = grid.starts_early && !state_of(grid.queue).shares_card;
-  auto *stream = static_cast<cudaStream_t>(grid.queue->stream);
-  const cudaLaunchConfig_t config{grid.blocks, grid.threads,        grid.shared_bytes,
-                                  stream,      both + 1 - clusters, clusters + early};
+  if (grid.starts_early && !state_of(grid.queue).shares_card) {
+    list[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    list[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
   return why_failed(cudaLaunchKernelEx(&config, kernel, args...));
 }
 

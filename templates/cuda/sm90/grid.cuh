@@ -217,7 +217,7 @@ struct Products;
 inline const char *begin_on_hopper(const tilemlp_queue *queue) {
   state_of(queue).fused_launches = 0;
 #if LAYER_FP8
-  state_of(queue).follows_cast = false;
+  state_of(queue).admits_cast = false;
 #endif
 #if LAYER_SUMS_BESIDE
   state_of(queue).running_sum = nullptr;

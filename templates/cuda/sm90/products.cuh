@@ -181,7 +181,14 @@ inline const char *multiply_on_hopper(const tilemlp_queue *queue, const tilemlp_
 #endif
   Products job{};
   for (int i = 0; i < batches.count; i++) TRY(job.fill(queue, i, batches.of[i]));
+#if LAYER_FP8
+  /* The next tile starts with casts that only its projections read, so they fill this last wave. */
+  TRY(launch_job(queue, job));
+  state_of(queue).admits_cast = true;
+  return nullptr;
+#else
   return launch_job(queue, job);
+#endif
 }
 
 } // namespace

@@ -194,7 +194,7 @@ __global__ void __launch_bounds__(kCastThreads, 2)
     ptx::admit_next_grid();
     Own::for_my_rows(cast.from[0].rows, [&](int row) { cast_rows<kTransposed, Own>(cast, row); });
 
-    /* Whoever waits for this kernel then waits for the casts before it too. */
+    /* Whoever waits for this kernel then waits for those before it too. */
     if (blockIdx.x == 0) ptx::wait_for_previous_grid();
   }
 }
@@ -203,9 +203,9 @@ __global__ void __launch_bounds__(kCastThreads, 2)
 template <bool kTransposed, int kBlocks>
 const char *launch_cast(const tilemlp_queue *queue, const tilemlp_cast &cast) {
   State &state = state_of(queue);
-  const Grid grid = Team<kTransposed, kBlocks>::over(queue, cast.from[0], state.follows_cast);
+  const Grid grid = Team<kTransposed, kBlocks>::over(queue, cast.from[0], state.admits_cast);
   TRY(launch(grid, cast_kernel<kTransposed, kBlocks>, cast));
-  state.follows_cast = true;
+  state.admits_cast = true;
   return nullptr;
 }
 
