@@ -21,9 +21,7 @@ enum {
 enum { FORWARD, BACKWARD }; /* a pass is true if it is backward */
 
 static const double AUTO_SLOWDOWN = 1.02;
-
-/* More memory has to buy at least this much. */
-static const double WORTHWHILE = 0.999;
+static const double WORTHWHILE = 0.999; /* more memory has to buy at least this much */
 static const double NEAR = 1.003; /* so a few such steps behind the fastest may still be chosen */
 
 typedef struct candidate {
