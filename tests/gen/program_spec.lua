@@ -129,6 +129,7 @@ describe("the stages", function()
       return found
     end
     local variants = { "", "gated = false", 'bias = true, layout = "interleaved"' }
+    variants[#variants + 1] = 'ties = { down = "up" }'
     variants[#variants + 1] = 'weights = "nf4", adapter = { rank = 4 }'
     for _, variant in ipairs(variants) do
       local lowered = stages(FP8 .. ", " .. variant).allocate

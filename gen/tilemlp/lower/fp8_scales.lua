@@ -12,6 +12,7 @@ local Scales = {}
 Scales.__index = Scales
 
 -- A vector of pairs runs on into the next row, which has no second projection to hold.
+-- No row may serve twice: a tile's first casts write theirs while the tile before reads its own.
 local ROWS = { value = 0, value_cast = 1, backproject = 10, backproject_norms = 11 }
 local PER_PROJECTION = { "project", "project_norms", "pre_grad", "pre_grad_cast" }
 local VECTORS, HIDDEN_VECTORS, LARGEST = 12, 3, 16
