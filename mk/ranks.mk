@@ -49,9 +49,10 @@ ranks-gpu-sources:
 ranks-gpu-build:
 	@$(ranks_bench) build & $(ranks_programs) FLAVOR=gpu build example; built=$$?; wait $$! && exit $$built
 
-# clang-tidy reads the tests and the example against their bundles.
+# clang-tidy reads the tests, the example and the benchmarks against their bundles.
 TIDY_FLAGS += -Itemplates $(patsubst %,-isystemout/test-ranks-cpu/%, \
   plain stacked paired alternate_rows tied narrow wide thin oblong llama coded routed adapted example)
 
 lint-ranks-sources:
 	@$(ranks_programs) FLAVOR=cpu generate
+	@$(ranks_bench) generate generate-host >/dev/null

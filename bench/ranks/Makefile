@@ -6,7 +6,7 @@ CUDA_HOME ?= /usr/local/cuda
 CUDA_ARCH ?= 90a
 archives := build/libllama3_8b.a build/libtilemlp_ranks.a build/libtilemlp.a
 
-.PHONY: run build generate host
+.PHONY: run build generate host generate-host
 
 run: build
 	$(BUNDLE)/build/bench
@@ -19,9 +19,8 @@ build: $(if $(GENERATED),,generate)
 	  $(addprefix $(BUNDLE)/,$(archives)) -L$(CUDA_HOME)/lib64 -Wl,-rpath,$(CUDA_HOME)/lib64 \
 	  -lcublas -lcudart -lstdc++ -pthread -lm
 
-host: bundle := ../../out/bench-ranks-host
-host:
-	../../bin/tilemlp generate ../../tests/ranks/spec.lua --set name=tiny -o $(bundle) >/dev/null
+host generate-host: bundle := ../../out/bench-ranks-host
+host: generate-host
 	$(MAKE) -C $(bundle) COMMUNICATOR= build/libtiny.a build/libtilemlp_ranks.a build/libtilemlp.a
 	$(CC) -std=c11 -O2 -Wall -Wextra -I$(bundle) -I$(bundle)/runtime -o $(bundle)/build/host host.c \
 	  -L$(bundle)/build -l:libtiny.a -ltilemlp_ranks -ltilemlp -lopenblas -pthread -lm
@@ -29,3 +28,6 @@ host:
 
 generate:
 	../../bin/tilemlp generate ../../specs/llama3_8b.lua --set sharding=fsdp --target cuda -o $(BUNDLE)
+
+generate-host:
+	../../bin/tilemlp generate ../../tests/ranks/spec.lua --set name=tiny -o $(bundle) >/dev/null

@@ -27,7 +27,7 @@ static void require(tilemlp_status status) {
 
 static void draw_inputs(void) {
   const tilemlp_config config = llama3_8b_config(0);
-  problem *drawn = draw_problem(config.shapes, 0);
+  problem *drawn = draw_problem(config.shapes, 0, TO_FIRST_EXPERT);
   const window transfer = {.bits = transfer_allocate(WINDOW_ELEMENTS * ENCODED_BYTES)};
   for (int i = 0; i < WEIGHTS; i++) {
     inputs.weights[0][i] = upload(transfer, &drawn->params[PARAMS[i]], HIDDEN * UNITS, NULL);
