@@ -6,8 +6,8 @@
  * filled wave costs less than a full one. */
 static const double IDLE_COST = 0.7;
 
-/* A fused product of this depth hides its open sum's traffic. A shallower one waits for part. */
-static const double HIDING_DEPTH = 3072;
+/* Fused tiles of so many rows hide the traffic of the weights' open sums. Shorter ones, part. */
+static const double HIDING_ROWS = 2048;
 
 /* All the items of a launch that take equally long. */
 typedef struct product {
@@ -148,10 +148,9 @@ double tilemlp_sums_cost(const tilemlp_plan *plan, const tilemlp_schedule *sched
         (double)length_of(gradient->rows, &all) * (double)length_of(gradient->cols, &all);
     const double passes = (double)(tilemlp_contributions(plan, schedule, gradient) - 1);
     const int scratch_bytes = layout->sums[i].bytes;
-    const int64_t projected = schedule->block * (context->layer->weights_per_unit - 1);
-    const double depth = (double)(gradient->rows.axis == TILEMLP_TILE ? projected : schedule->rows);
+    const double exposure = HIDING_ROWS / (double)schedule->rows;
     double bytes_each = scratch_bytes == 1 ? machine->carry_bytes : 6;
-    if (plan->fused && depth < HIDING_DEPTH) bytes_each *= HIDING_DEPTH / depth;
+    if (plan->fused && gradient->result != TILEMLP_DX && exposure > 1) bytes_each *= exposure;
 
     /* An accumulator is also read out at the end, by a pass that nothing hides. */
     const double rounding = scratch_bytes == 4 ? 8 / context->device.library.bytes_per_second : 0;
