@@ -6,8 +6,8 @@
  * filled wave costs less than a full one. */
 static const double IDLE_COST = 0.7;
 
-/* Fused tiles of so many rows hide the traffic of the weights' open sums. Shorter ones, part. */
-static const double HIDING_ROWS = 2048;
+/* Fused tiles this tall hide the weights' open sums. Shorter ones pay up to twice as much. */
+static const int64_t HIDING_ROWS = 2048;
 
 /* All the items of a launch that take equally long. */
 typedef struct product {
@@ -148,7 +148,7 @@ double tilemlp_sums_cost(const tilemlp_plan *plan, const tilemlp_schedule *sched
         (double)length_of(gradient->rows, &all) * (double)length_of(gradient->cols, &all);
     const double passes = (double)(tilemlp_contributions(plan, schedule, gradient) - 1);
     const int scratch_bytes = layout->sums[i].bytes;
-    const double exposure = HIDING_ROWS / (double)schedule->rows;
+    const double exposure = (double)HIDING_ROWS / (double)larger(schedule->rows, HIDING_ROWS / 2);
     double bytes_each = scratch_bytes == 1 ? machine->carry_bytes : 6;
     if (plan->fused && gradient->result != TILEMLP_DX && exposure > 1) bytes_each *= exposure;
 
