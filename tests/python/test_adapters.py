@@ -320,6 +320,7 @@ def test_a_cuda_graph_draws_a_mask_at_each_replay():
         model(x)
         with torch.cuda.graph(graph):
             y = model(x)
+    torch.cuda.synchronize()  # or the seed that capture queued on its own stream may land last
     for seed in (1, 2, 1):
         torch.manual_seed(seed)
         graph.replay()
