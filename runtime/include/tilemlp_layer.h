@@ -179,7 +179,7 @@ typedef struct tilemlp_call {
   const tilemlp_args *args;
   tilemlp_queue queue;
   uint32_t results;
-  int64_t tokens, tile_tokens, units;
+  int64_t tokens, kept_tokens, tile_tokens, units;
   tilemlp_tensor x, y, dy, dx, weights[TILEMLP_MAX_PARAMS], grads[TILEMLP_MAX_PARAMS];
   tilemlp_tensor buffers[TILEMLP_MAX_BUFFERS], saved[TILEMLP_MAX_BUFFERS];
   char *body; /* the workspace after staging */

@@ -4,7 +4,7 @@
 const char *tilemlp_split_at_kept(const tilemlp_call *call, const tilemlp_tile *tile,
                                   tilemlp_step *step) {
   const tilemlp_range all = tile->tokens;
-  const int64_t kept = smaller(all.count, larger(call->plan->kept_rows - all.start, 0));
+  const int64_t kept = smaller(all.count, larger(call->kept_tokens - all.start, 0));
   tilemlp_tile part = *tile;
   part.tokens.count = part.buffer_tokens.count = kept;
   part.kept = true;
@@ -106,6 +106,7 @@ tilemlp_status tilemlp_run_pass(const tilemlp_plan *plan, const tilemlp_args *gi
       .queue = {.state = plan->context->device.state, .stream = args.stream, .fused = fused},
       .results = results_of(plan, backward, fused),
       .tokens = args.tokens * larger(plan->context->layer->routes, 1),
+      .kept_tokens = plan->kept_rows,
       .units = plan->context->intermediate};
   find_callers_tensors(&call);
   const char *failure = launch_pass(&call, backward, starts);

@@ -95,3 +95,30 @@ describe("the release " .. RELEASE, function()
     end)
   end)
 end)
+
+-- When TILEMLP_RUNTIME_VERSION changes, this becomes the first release with the new one.
+local SAME_RUNTIME = "85b6268"
+
+describe("a bundle of the release " .. SAME_RUNTIME, function()
+  if support.shell("git cat-file -e " .. SAME_RUNTIME .. ":bin/tilemlp") ~= 0 then
+    return pending("skipped: this checkout has no history back to " .. SAME_RUNTIME)
+  end
+
+  it("passes its check when linked with today's runtime, which has its version", function()
+    local scratch = support.scratch()
+    finally(function()
+      scratch:remove()
+    end)
+    local extract = "git archive --prefix=old/ %s | tar -xC %s"
+    support.succeeds(extract:format(SAME_RUNTIME, support.quote(scratch.path)))
+    local generate = "tilemlp generate old/tests/specs/swiglu_fp32.lua --target cpu -o "
+    scratch:succeeds("old/bin/" .. generate .. "then && " .. generate .. "now")
+    local version = "#define TILEMLP_RUNTIME_VERSION (%d+)"
+    assert.equal(
+      assert(scratch:read("then/runtime/tilemlp.h"):match(version)),
+      scratch:read("now/runtime/tilemlp.h"):match(version)
+    )
+    scratch:succeeds("make -sj2 -C then CFLAGS=-O0 && make -s -C now CFLAGS=-O0 build/libtilemlp.a")
+    scratch:succeeds("cp now/build/libtilemlp.a then/build && make -s -C then CFLAGS=-O0 check")
+  end)
+end)
